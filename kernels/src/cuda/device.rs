@@ -1,0 +1,185 @@
+//! Finding GPUs and their libraries, and reading each device's limits.
+
+use std::sync::Arc;
+
+use cudarc::driver::result;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+
+use super::{CudaError, Result, Target};
+
+/// Set to `compute_80` to run the Ampere paths, as PTX, on a later GPU.
+const TARGET_VARIABLE: &str = "RANKWISE_CUDA_TARGET";
+/// The least shared memory per block among Ampere and later GPUs.
+const PORTABLE_SHARED_BYTES: usize = 99 * 1024;
+
+/// A CUDA library that is loaded at run time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Library {
+    /// The driver.
+    Driver,
+    /// The run-time compiler.
+    Nvrtc,
+    /// The matrix library.
+    CublasLt,
+}
+
+impl Library {
+    /// The name of the library's file.
+    pub fn file_name(self) -> &'static str {
+        match self {
+            Self::Driver => "libcuda.so",
+            Self::Nvrtc => "libnvrtc.so",
+            Self::CublasLt => "libcublasLt.so",
+        }
+    }
+
+    /// Whether the library can be loaded.
+    pub fn is_present(self) -> bool {
+        // SAFETY: these only open NVIDIA's libraries, whose initializers have no preconditions.
+        unsafe {
+            match self {
+                Self::Driver => sys::is_culib_present(),
+                Self::Nvrtc => cudarc::nvrtc::sys::is_culib_present(),
+                Self::CublasLt => cudarc::cublaslt::sys::is_culib_present(),
+            }
+        }
+    }
+
+    /// Fails, naming each of `libraries` that cannot be loaded.
+    pub fn require(libraries: &[Self]) -> Result<()> {
+        let missing: Vec<_> = libraries.iter().filter(|it| !it.is_present()).map(|it| it.file_name()).collect();
+        if missing.is_empty() { Ok(()) } else { Err(CudaError::MissingLibraries(missing)) }
+    }
+}
+
+/// What kernels may assume of one device.
+#[derive(Clone, Debug)]
+pub struct DeviceLimits {
+    /// The architecture that kernels are compiled for.
+    pub target: Target,
+    /// Streaming multiprocessors.
+    pub multiprocessors: usize,
+    /// The most shared memory that one block may ask for, in bytes.
+    pub shared_bytes: usize,
+    /// The size of the L2 cache, in bytes.
+    pub l2_bytes: usize,
+}
+
+/// One GPU's primary context. Cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Device(Arc<Context>);
+
+#[derive(Debug)]
+struct Context {
+    device: sys::CUdevice,
+    context: sys::CUcontext,
+    limits: DeviceLimits,
+}
+
+// SAFETY: a CUDA context may be made current on any number of threads.
+unsafe impl Send for Context {}
+// SAFETY: as above; the fields are never changed.
+unsafe impl Sync for Context {}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: `open` retained the context once, and everything made in it holds a `Device`.
+        let _ = unsafe { result::primary_ctx::release(self.device) };
+    }
+}
+
+impl Device {
+    /// How many GPUs this process can see: 0 without a driver or a device.
+    pub fn count() -> Result<usize> {
+        if !Library::Driver.is_present() {
+            return Ok(0);
+        }
+        match result::init() {
+            Ok(()) => Ok(result::device::get_count()? as usize),
+            Err(error) if matches!(error.0, CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY) => {
+                Ok(0)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Opens the GPU with this ordinal and makes it current on this thread.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        Library::require(&[Library::Driver])?;
+        result::init()?;
+        let device = result::device::get(ordinal as i32)?;
+        let limits = read_limits(device)?;
+        // SAFETY: `device` came from the driver.
+        let context = unsafe { result::primary_ctx::retain(device) }?;
+        let opened = Self(Arc::new(Context { device, context, limits }));
+        opened.bind()?;
+        Ok(opened)
+    }
+
+    /// Makes this GPU current on the calling thread.
+    pub fn bind(&self) -> Result<()> {
+        // SAFETY: the context is retained for as long as `self` lives.
+        Ok(unsafe { result::ctx::set_current(self.0.context) }?)
+    }
+
+    /// Runs a destructor in this GPU's context, whichever context the thread has.
+    pub(crate) fn release<T>(&self, destroy: impl FnOnce() -> T) {
+        // SAFETY: the context is retained for as long as `self` lives, and is popped only if it was pushed.
+        unsafe {
+            if sys::cuCtxPushCurrent_v2(self.0.context) == CUresult::CUDA_SUCCESS {
+                destroy();
+                sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut());
+            }
+        }
+    }
+
+    /// What kernels may assume of this GPU.
+    pub fn limits(&self) -> &DeviceLimits {
+        &self.0.limits
+    }
+
+    /// The product's name, such as `NVIDIA H100 80GB HBM3`.
+    pub fn name(&self) -> Result<String> {
+        Ok(result::device::get_name(self.0.device)?)
+    }
+
+    /// An id that is the same in every process that sees this GPU.
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        Ok(bytemuck::cast(result::device::get_uuid(self.0.device)?.bytes))
+    }
+
+    /// Free and total memory, in bytes.
+    pub fn memory(&self) -> Result<(usize, usize)> {
+        self.bind()?;
+        Ok(result::mem_get_info()?)
+    }
+}
+
+fn read_limits(device: sys::CUdevice) -> Result<DeviceLimits> {
+    // SAFETY: `device` came from the driver.
+    let read = |attribute| unsafe { result::device::get_attribute(device, attribute) }.map(|value| value as usize);
+    let major = read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    if major < 8 {
+        let name = result::device::get_name(device)?;
+        return Err(CudaError::Unsupported(format!(
+            "{name} has compute capability {major}.{minor}, and the kernels need 8.0 (Ampere) or later"
+        )));
+    }
+    let (target, shared_bytes) = match std::env::var_os(TARGET_VARIABLE) {
+        None => (
+            Target::Native((major * 10 + minor) as u32),
+            read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        ),
+        Some(name) if name == "compute_80" => (Target::Portable, PORTABLE_SHARED_BYTES),
+        Some(name) => {
+            return Err(CudaError::Unsupported(format!("{TARGET_VARIABLE} is {name:?}; unset it or use compute_80")));
+        }
+    };
+    Ok(DeviceLimits {
+        target,
+        multiprocessors: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        shared_bytes,
+        l2_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+    })
+}

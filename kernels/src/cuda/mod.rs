@@ -1,0 +1,18 @@
+//! A thin layer over the CUDA driver and NVRTC, both loaded at run time.
+//!
+//! Calls act on the calling thread's current context: [`Device::open`] sets it, and another thread calls
+//! [`Device::bind`] first.
+
+mod compile;
+mod device;
+mod error;
+mod kernel;
+mod memory;
+mod stream;
+
+pub use compile::{Source, Target};
+pub use device::{Device, DeviceLimits, Library};
+pub use error::{CudaError, Result};
+pub use kernel::{Kernel, Launch, Module};
+pub use memory::{Buffer, DevicePtr, Pinned};
+pub use stream::{Event, Graph, Stream};

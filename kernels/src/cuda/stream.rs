@@ -1,0 +1,180 @@
+//! Streams, events and graphs.
+
+use std::time::Duration;
+
+use cudarc::driver::{result, sys};
+
+use super::{CudaError, Device, Result};
+
+/// An ordered queue of work on one device.
+#[derive(Debug)]
+pub struct Stream {
+    stream: sys::CUstream,
+    owned: bool,
+    device: Device,
+}
+
+// SAFETY: driver handles may be used from any thread.
+unsafe impl Send for Stream {}
+// SAFETY: as above; the driver serializes calls on one stream.
+unsafe impl Sync for Stream {}
+
+impl Stream {
+    /// A new stream that does not wait for the default one.
+    pub fn new(device: &Device) -> Result<Self> {
+        device.bind()?;
+        let stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;
+        Ok(Self { stream, owned: true, device: device.clone() })
+    }
+
+    /// Borrows the caller's stream.
+    ///
+    /// # Safety
+    /// `stream` must be null or a stream of `device`'s primary context that outlives the result.
+    pub unsafe fn borrowed(device: &Device, stream: *mut std::ffi::c_void) -> Self {
+        Self { stream: stream.cast(), owned: false, device: device.clone() }
+    }
+
+    /// The driver's handle.
+    pub fn raw(&self) -> sys::CUstream {
+        self.stream
+    }
+
+    /// The stream's device.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Waits for everything queued so far.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        Ok(unsafe { result::stream::synchronize(self.stream) }?)
+    }
+
+    /// Records what `queue` puts on this stream as a graph, without running it.
+    pub fn capture<E: From<CudaError>>(
+        &self,
+        queue: impl FnOnce() -> std::result::Result<(), E>,
+    ) -> std::result::Result<Graph, E> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the stream is live.
+        unsafe { result::stream::begin_capture(self.stream, mode) }.map_err(CudaError::from)?;
+        let queued = queue();
+        let graph = self.end_capture();
+        queued?;
+        Ok(graph?)
+    }
+
+    fn end_capture(&self) -> Result<Graph> {
+        let mut executable = std::ptr::null_mut();
+        // SAFETY: the stream is capturing, and an executable graph does not need its template.
+        unsafe {
+            let template = result::stream::end_capture(self.stream)?;
+            let made = sys::cuGraphInstantiateWithFlags(&mut executable, template, 0);
+            result::graph::destroy(template)?;
+            made.result()?;
+        }
+        Ok(Graph { executable, device: self.device.clone() })
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: the stream is ours; the driver lets queued work finish.
+            self.device.release(|| unsafe { result::stream::destroy(self.stream) });
+        }
+    }
+}
+
+/// Captured work that replays in one launch.
+#[derive(Debug)]
+pub struct Graph {
+    executable: sys::CUgraphExec,
+    device: Device,
+}
+
+// SAFETY: driver handles may be used from any one thread at a time.
+unsafe impl Send for Graph {}
+
+impl Graph {
+    /// Queues a replay on `stream`.
+    ///
+    /// # Safety
+    /// All the memory that the captured work uses must be live until the replay has run.
+    pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        Ok(unsafe { result::graph::launch(self.executable, stream.stream) }?)
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours; the driver lets replays in flight finish.
+        self.device.release(|| unsafe { result::graph::exec_destroy(self.executable) });
+    }
+}
+
+/// A point in a stream.
+#[derive(Debug)]
+pub struct Event {
+    event: sys::CUevent,
+    device: Device,
+}
+
+// SAFETY: driver handles may be used from any thread.
+unsafe impl Send for Event {}
+
+impl Event {
+    /// An event to wait on.
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::with_flags(device, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    /// An event that also records when it was reached.
+    pub fn timed(device: &Device) -> Result<Self> {
+        Self::with_flags(device, sys::CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn with_flags(device: &Device, flags: sys::CUevent_flags) -> Result<Self> {
+        device.bind()?;
+        Ok(Self { event: result::event::create(flags)?, device: device.clone() })
+    }
+
+    /// Moves the event to the present end of `stream`.
+    pub fn record(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: both handles are live.
+        Ok(unsafe { result::event::record(self.event, stream.stream) }?)
+    }
+
+    /// Whether the stream has passed the event.
+    pub fn is_reached(&self) -> Result<bool> {
+        // SAFETY: the event is live.
+        match unsafe { result::event::query(self.event) } {
+            Ok(()) => Ok(true),
+            Err(error) if error.0 == sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Waits until the stream has passed the event.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is live.
+        Ok(unsafe { result::event::synchronize(self.event) }?)
+    }
+
+    /// The device time from `start` to this event, both [`timed`](Self::timed). Waits for this one.
+    pub fn since(&self, start: &Self) -> Result<Duration> {
+        self.synchronize()?;
+        // SAFETY: both events are live.
+        let milliseconds = unsafe { result::event::elapsed(start.event, self.event) }?;
+        Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours.
+        self.device.release(|| unsafe { result::event::destroy(self.event) });
+    }
+}

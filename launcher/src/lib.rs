@@ -1,0 +1,1 @@
+//! Starts, supervises and logs the ranks of a job.

@@ -1,0 +1,5 @@
+//! The CUDA backend.
+
+mod collectives;
+
+pub use collectives::DeviceCollectives;

@@ -1,0 +1,17 @@
+//! What can go wrong on a backend.
+
+use rankwise_kernels::cuda::CudaError;
+
+/// The result of a backend call.
+pub type Result<T> = std::result::Result<T, BackendError>;
+
+/// A failure of a device or of the ranks' group. The rank cannot go on after it.
+#[derive(Debug, thiserror::Error)]
+pub enum BackendError {
+    /// CUDA failed.
+    #[error(transparent)]
+    Cuda(#[from] CudaError),
+    /// The backend cannot run this model or plan.
+    #[error("{0}")]
+    Unsupported(String),
+}

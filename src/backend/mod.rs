@@ -1,0 +1,78 @@
+//! What a device must do to run a model: hold weights and the KV cache, and run a few block-level operations.
+//!
+//! A forward pass works on three arrays that the backend owns, each with a row per token of the step:
+//!
+//! | Array | Width | Written by |
+//! |---|---|---|
+//! | the residual stream | `hidden`, whole on every rank | `embed`, `project_out` |
+//! | its normed copy | `hidden` | the same two |
+//! | the branch | this rank's heads or MLP columns | `project_in`, `attend` |
+
+pub mod cuda;
+mod error;
+mod geometry;
+mod step;
+mod weights;
+
+pub use error::{BackendError, Result};
+pub use geometry::{Geometry, Limits, Rope};
+pub use step::{Feed, Input, PageGrant, Step};
+pub use weights::{Activation, Attention, LinearWeights, Norm, WeightView};
+
+use crate::sampling::Sampled;
+
+/// The most steps that may be submitted and not yet collected.
+pub const STEPS_IN_FLIGHT: usize = 2;
+
+/// One rank's device. Calls marked *collective* are made by every rank of the tensor group, in the same order.
+pub trait Backend: Sized {
+    /// A matrix with its bias and activation, on the device.
+    type Linear;
+    /// A norm's weights, on the device.
+    type Vector;
+
+    /// The tokens in one KV page.
+    const PAGE_TOKENS: usize;
+
+    /// The bytes that this rank may still claim, given the other ranks that use the same memory. *Collective.*
+    fn spare_memory(&mut self) -> Result<u64>;
+
+    /// Copies a matrix to the device, converting it to the geometry's type.
+    fn load_linear(&mut self, weights: &LinearWeights<'_>) -> Result<Self::Linear>;
+
+    /// Copies a vector to the device.
+    fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
+
+    /// Makes the KV cache. Called once, after the weights are loaded and before the first step.
+    fn allocate_pages(&mut self, pages: usize) -> Result<()>;
+
+    /// Does now what the first steps would otherwise wait for, such as capturing graphs. *Collective.*
+    fn warm_up(&mut self, _forward: &Forward<'_, Self>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Starts a step: applies its changes, runs `forward` (or replays it) and samples. *Collective.*
+    fn submit(&mut self, step: &Step, forward: &Forward<'_, Self>) -> Result<()>;
+
+    /// Waits for the oldest step in flight, and returns an outcome for each of its feeds that samples, in order.
+    fn collect(&mut self) -> Result<Vec<Sampled>>;
+
+    /// Starts the residual stream from the step's tokens, and norms it. `table` holds this rank's vocabulary.
+    fn embed(&mut self, table: &Self::Linear, norm: &Norm<Self::Vector>) -> Result<()>;
+
+    /// branch = activation(normed × weightsᵀ + bias).
+    fn project_in(&mut self, linear: &Self::Linear) -> Result<()>;
+
+    /// Reads the branch as queries, keys and values; norms and rotates queries and keys; stores keys and values in
+    /// the cache; and replaces the branch with each query's causal attention, scaled by 1 / √`head_dim`.
+    fn attend(&mut self, attention: &Attention<Self::Vector>) -> Result<()>;
+
+    /// residual += the sum over ranks of (branch × weightsᵀ + bias); then norms the residual.
+    fn project_out(&mut self, linear: &Self::Linear, norm: &Norm<Self::Vector>) -> Result<()>;
+
+    /// Computes the logits of this rank's vocabulary, from the normed last row of each feed that samples.
+    fn project_logits(&mut self, head: &Self::Linear) -> Result<()>;
+}
+
+/// A model's forward pass: the same calls on the backend every time, from `embed` to `project_logits`.
+pub type Forward<'a, B> = dyn Fn(&mut B) -> Result<()> + 'a;

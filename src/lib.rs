@@ -1,0 +1,9 @@
+//! Rankwise runs one language model across many processes, one per GPU.
+
+pub mod backend;
+pub mod sampling;
+
+mod ids;
+
+pub use ids::{Page, Slot, Token};
+pub use rankwise_kernels::DType;
