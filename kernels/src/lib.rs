@@ -1,5 +1,6 @@
 //! The kernels of Rankwise: CUDA sources with their launch code, CPU SIMD kernels, and top-k.
 
+pub mod cpu;
 pub mod cuda;
 mod dtype;
 
