@@ -2,6 +2,7 @@
 
 pub mod backend;
 pub mod sampling;
+pub mod text;
 
 mod ids;
 

@@ -1,0 +1,16 @@
+//! Text to tokens and back: the tokenizer, chat templates, and streaming with stop strings.
+
+mod chat;
+mod detokenizer;
+mod error;
+mod files;
+mod pieces;
+mod stop;
+mod template;
+mod tojson;
+mod tokenizer;
+
+pub use chat::Chat;
+pub use detokenizer::{Detokenizer, Piece};
+pub use error::TextError;
+pub use tokenizer::Tokenizer;

@@ -1,0 +1,90 @@
+//! A model's tokenizer and chat template, loaded from its folder.
+
+use std::path::Path;
+
+use serde_json::Value;
+use tokenizers::EncodeOptions;
+
+use super::files::{TokenizerConfig, read_object};
+use super::pieces::{Pieces, TextDecoder};
+use super::template::ChatTemplate;
+use super::{Chat, TextError};
+use crate::Token;
+
+/// Turns prompts and chats into tokens, and tokens into text. Threads share it through an `Arc`.
+pub struct Tokenizer {
+    encoder: tokenizers::Tokenizer,
+    pub(super) pieces: Pieces,
+    /// A missing or broken template is an error only for those who send a chat.
+    template: Result<ChatTemplate, TextError>,
+}
+
+impl Tokenizer {
+    /// Loads `tokenizer.json`, with the special tokens and the chat template that are saved beside it.
+    pub fn from_folder(folder: impl AsRef<Path>) -> Result<Self, TextError> {
+        let folder = folder.as_ref();
+        let config = TokenizerConfig::from_folder(folder)?;
+        let path = folder.join("tokenizer.json");
+        let mut spec = read_object(&path)?.ok_or_else(|| TextError::NoTokenizer(folder.into()))?;
+        // These are left over from training, and would silently change a prompt.
+        spec.remove("truncation");
+        spec.remove("padding");
+        if let Value::Array(added) = spec.entry("added_tokens").or_insert(Value::Array(Vec::new())) {
+            config.complete_added_tokens(added);
+        }
+        let encoder = build(spec.into()).map_err(|error| TextError::file(path, error))?;
+        Ok(Self { pieces: Pieces::new(&encoder), encoder, template: ChatTemplate::from_folder(folder, &config) })
+    }
+
+    /// The tokens of a raw prompt, with those the tokenizer puts around any text, such as BOS.
+    pub fn encode(&self, prompt: &str) -> Result<Vec<Token>, TextError> {
+        self.encode_with(prompt, &EncodeOptions::default())
+    }
+
+    /// The tokens of `text` and no others.
+    pub fn encode_bare(&self, text: &str) -> Result<Vec<Token>, TextError> {
+        self.encode_with(text, &EncodeOptions::no_specials())
+    }
+
+    /// The tokens of a chat. Only the template writes BOS, so it never appears twice.
+    pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<Token>, TextError> {
+        self.encode_bare(&self.render_chat(chat)?)
+    }
+
+    /// A chat as the model's template writes it.
+    pub fn render_chat(&self, chat: &Chat) -> Result<String, TextError> {
+        self.template.as_ref().map_err(Clone::clone)?.render(chat)
+    }
+
+    /// The text of `tokens`, without special tokens and unknown ids. Invalid UTF-8 becomes U+FFFD.
+    pub fn decode(&self, tokens: &[Token]) -> String {
+        let (mut decoder, mut text) = (TextDecoder::default(), String::new());
+        for &token in tokens {
+            decoder.push(&self.pieces, token, &mut text);
+        }
+        decoder.finish(&mut text);
+        text
+    }
+
+    /// The bytes that a token stands for in the middle of a text, special or not. An unknown id has none.
+    pub fn token_bytes(&self, token: Token) -> &[u8] {
+        self.pieces.get(token).map_or(&[], |entry| &entry.bytes)
+    }
+
+    /// The token that the vocabulary spells as `name`, such as `<|im_end|>`.
+    pub fn token(&self, name: &str) -> Option<Token> {
+        self.encoder.token_to_id(name).map(Token)
+    }
+
+    fn encode_with(&self, text: &str, options: &EncodeOptions) -> Result<Vec<Token>, TextError> {
+        let mut tokens = Vec::new();
+        self.encoder.encode_into(text, options, &mut tokens).map_err(|error| TextError::Encode(error.to_string()))?;
+        Ok(tokens.into_iter().map(|token| Token(token.id())).collect())
+    }
+}
+
+/// Upgrades the contents of a `tokenizer.json` to the library's current format, and loads them.
+fn build(mut spec: Value) -> tokenizers::Result<tokenizers::Tokenizer> {
+    tokenizers::canonicalize_value(&mut spec)?;
+    tokenizers::from_json(&serde_json::to_string(&spec)?)
+}
