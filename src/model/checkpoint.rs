@@ -1,0 +1,119 @@
+//! A folder's safetensors files, mapped into memory.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
+use std::path::{Component, Path, PathBuf};
+
+use memmap2::Mmap;
+use safetensors::tensor::TensorInfo;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+
+use super::error::{ModelError, Result};
+use super::settings::Settings;
+use crate::DType;
+use crate::backend::WeightView;
+
+const SINGLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+/// Every tensor of a model, by name. Only the headers are read until a tensor's values are.
+pub(super) struct Checkpoint {
+    /// The single file, or the index.
+    path: PathBuf,
+    files: Vec<MappedFile>,
+    /// Each tensor's place in `files`, and its description.
+    tensors: HashMap<String, (usize, TensorInfo)>,
+}
+
+struct MappedFile {
+    path: PathBuf,
+    bytes: Mmap,
+    data_start: usize,
+}
+
+impl Checkpoint {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let (path, parts) = list_files(folder)?;
+        let mut checkpoint = Self { path, files: Vec::new(), tensors: HashMap::new() };
+        parts.into_iter().try_for_each(|part| checkpoint.add_file(part))?;
+        Ok(checkpoint)
+    }
+
+    fn add_file(&mut self, path: PathBuf) -> Result<()> {
+        // SAFETY: the mapping is read-only, and model files are not written while a model loads from them: the hub's
+        // cache puts a file in place whole, by renaming it.
+        let bytes = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
+        let bytes = bytes.map_err(|cause| ModelError::io(&path, cause))?;
+        let (header_len, header) =
+            SafeTensors::read_metadata(&bytes).map_err(|cause| ModelError::invalid(&path, damage(&bytes, &cause)))?;
+        let file = self.files.len();
+        self.tensors.extend(header.tensors().into_iter().map(|(name, info)| (name, (file, info.clone()))));
+        self.files.push(MappedFile { path, bytes, data_start: size_of::<u64>() + header_len });
+        Ok(())
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// A matrix, or a vector as one row, which must have this shape.
+    pub fn view(&self, name: &str, shape: &[usize]) -> Result<WeightView<'_>> {
+        let (file, info) = self.tensors.get(name).ok_or_else(|| {
+            let problem = format!("has no tensor {name}; check that config.json belongs to these weights");
+            ModelError::invalid(&self.path, problem)
+        })?;
+        let file = &self.files[*file];
+        let dtype = match info.dtype {
+            Dtype::BF16 => DType::Bf16,
+            Dtype::F16 => DType::F16,
+            Dtype::F32 => DType::F32,
+            other => {
+                let problem = format!("{name} is stored as {other}; use the model's bf16, f16 or f32 release");
+                return Err(ModelError::invalid(&file.path, problem));
+            }
+        };
+        if info.shape != shape {
+            let problem = format!(
+                "{name} has the shape {:?}, not {shape:?}; check that config.json belongs to these weights",
+                info.shape
+            );
+            return Err(ModelError::invalid(&file.path, problem));
+        }
+        let (start, end) = info.data_offsets;
+        let columns = shape[shape.len() - 1];
+        let rows = shape.iter().product::<usize>() / columns;
+        Ok(WeightView::new(&file.bytes[file.data_start..][start..end], dtype, [rows, columns], columns))
+    }
+}
+
+/// The file that stands for the checkpoint, and those that hold its tensors. A single file wins over an index.
+fn list_files(folder: &Path) -> Result<(PathBuf, Vec<PathBuf>)> {
+    let (single, index) = (folder.join(SINGLE), folder.join(INDEX));
+    if single.exists() {
+        return Ok((single.clone(), vec![single]));
+    }
+    let Some(json) = Settings::read_optional(&index)? else {
+        let problem = format!("holds neither {SINGLE} nor {INDEX}; download the model's weights as safetensors");
+        return Err(ModelError::invalid(folder, problem));
+    };
+    let places: BTreeMap<String, PathBuf> = json.require("weight_map", Settings::get)?;
+    let names: BTreeSet<PathBuf> = places.into_values().collect();
+    let inside = |name: &Path| name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    match names.iter().find(|name| !inside(name)) {
+        Some(name) => Err(json.invalid(format!("names {name:?}, which is outside the model's folder"))),
+        None => Ok((index, names.iter().map(|name| folder.join(name)).collect())),
+    }
+}
+
+/// Says what is wrong with a file whose header was refused.
+fn damage(bytes: &[u8], cause: &SafeTensorError) -> String {
+    use SafeTensorError::{HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer};
+
+    if bytes.starts_with(b"version https://git-lfs") {
+        "is a Git LFS pointer, not the weights; run `git lfs pull` in its folder".into()
+    } else if matches!(cause, HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer) {
+        format!("is truncated or damaged: its {} bytes do not match its header; download it again", bytes.len())
+    } else {
+        format!("is not a valid safetensors file ({cause}); download it again")
+    }
+}

@@ -1,0 +1,109 @@
+//! The decoder of Llama, Mistral, Qwen2 and Qwen3, which differ only in biases, head norms and windows.
+
+use std::ops::Range;
+
+use super::config::ModelConfig;
+use super::error::ModelError;
+use super::loader::{Destination, Loader, Part};
+use super::shard::Shard;
+use super::weights::Weights;
+use crate::backend::{self, Activation, Attention, Backend, Norm};
+
+/// One rank's shard of a decoder, on its device.
+pub struct Decoder<B: Backend>(Stack<B::Linear, B::Vector>);
+
+/// Matrices are [outputs, inputs]. Heads, MLP columns and tokens are this rank's.
+pub(super) struct Stack<L, V> {
+    table: L, // [tokens, hidden]
+    first_norm: Norm<V>,
+    layers: Vec<Layer<L, V>>,
+    head: Option<L>, // [tokens, hidden], unless tied to the table
+}
+
+struct Layer<L, V> {
+    qkv: L, // [(query heads + 2 × KV heads) × head_dim, hidden]
+    attention: Attention<V>,
+    output: L, // [hidden, query heads × head_dim]
+    mlp_norm: Norm<V>,
+    gate_up: L, // [2 × mlp, hidden]
+    down: L,    // [hidden, mlp]
+    /// The norm that opens the next layer, or closes the last.
+    next_norm: Norm<V>,
+}
+
+impl<B: Backend> Decoder<B> {
+    /// Copies a shard's weights to a backend that was built for its geometry.
+    pub fn load(backend: &mut B, config: &ModelConfig, weights: &Weights, shard: &Shard) -> Result<Self, ModelError> {
+        Stack::load(backend, config, weights, shard).map(Self)
+    }
+
+    /// Runs the backend's current step, from its tokens to their logits.
+    pub fn forward(&self, backend: &mut B) -> backend::Result<()> {
+        let Stack { table, first_norm, layers, head } = &self.0;
+        backend.embed(table, first_norm)?; // x = E[token]; h = norm(x)
+        for layer in layers {
+            backend.project_in(&layer.qkv)?; // q, k, v = h Wq, h Wk, h Wv
+            backend.attend(&layer.attention)?; // a = softmax(rope(q) rope(k)ᵀ / √d) v
+            backend.project_out(&layer.output, &layer.mlp_norm)?; // x += a Wo; h = norm(x)
+            backend.project_in(&layer.gate_up)?; // m = silu(h Wgate) × h Wup
+            backend.project_out(&layer.down, &layer.next_norm)?; // x += m Wdown; h = norm(x)
+        }
+        backend.project_logits(head.as_ref().unwrap_or(table)) // logits = h Eᵀ
+    }
+}
+
+impl<L, V> Stack<L, V> {
+    /// Hands each of the shard's tensors to `to`, under its name in the checkpoint.
+    pub(super) fn load(
+        to: &mut impl Destination<Linear = L, Vector = V>,
+        config: &ModelConfig,
+        weights: &Weights,
+        shard: &Shard,
+    ) -> Result<Self, ModelError> {
+        let mut loader = Loader { to, config, weights, shard };
+        let (table, head) = weights.table_and_head(config)?;
+        Ok(Self {
+            table: loader.vocabulary(table)?,
+            first_norm: loader.norm(&norm_before(0, config), config.hidden)?,
+            layers: (0..config.layers).map(|layer| Layer::load(&mut loader, layer)).collect::<Result<_, _>>()?,
+            head: head.map(|head| loader.vocabulary(head)).transpose()?,
+        })
+    }
+}
+
+impl<L, V> Layer<L, V> {
+    fn load(loader: &mut Loader<impl Destination<Linear = L, Vector = V>>, layer: usize) -> Result<Self, ModelError> {
+        let (config, shard) = (loader.config, loader.shard);
+        let name = |module: &str| format!("model.layers.{layer}.{module}");
+        let heads = |module, all: usize, own: &Range<usize>| Part {
+            module: name(module),
+            width: all * config.head_dim,
+            own: own.start * config.head_dim..own.end * config.head_dim,
+        };
+        let query = |module| heads(module, config.query_heads, &shard.query_heads);
+        let kv = |module| heads(module, config.kv_heads, &shard.kv_heads);
+        let mlp = |module| Part { module: name(module), width: config.mlp, own: shard.mlp.clone() };
+
+        let qkv = [query("self_attn.q_proj"), kv("self_attn.k_proj"), kv("self_attn.v_proj")];
+        let gate_up = [mlp("mlp.gate_proj"), mlp("mlp.up_proj")];
+        let mut head_norm = |module| loader.norm(&name(module), config.head_dim);
+        let head_norms = match config.head_norms {
+            true => Some([head_norm("self_attn.q_norm")?, head_norm("self_attn.k_norm")?]),
+            false => None,
+        };
+        Ok(Self {
+            qkv: loader.projection_in(&qkv, config.qkv_bias, Activation::Identity)?,
+            attention: Attention { layer, head_norms, window: config.windows[layer] },
+            output: loader.projection_out(query("self_attn.o_proj"), config.output_bias)?,
+            mlp_norm: loader.norm(&name("post_attention_layernorm"), config.hidden)?,
+            gate_up: loader.projection_in(&gate_up, config.mlp_bias, Activation::GatedSilu)?,
+            down: loader.projection_out(mlp("mlp.down_proj"), config.mlp_bias)?,
+            next_norm: loader.norm(&norm_before(layer + 1, config), config.hidden)?,
+        })
+    }
+}
+
+/// The norm that opens a layer. The output head counts as the layer after the last.
+fn norm_before(layer: usize, config: &ModelConfig) -> String {
+    if layer < config.layers { format!("model.layers.{layer}.input_layernorm") } else { "model.norm".into() }
+}

@@ -1,0 +1,20 @@
+//! Models: what a folder describes, the weights it holds, each rank's share of them, and the forward pass.
+
+mod checkpoint;
+mod config;
+mod decoder;
+mod error;
+mod generation;
+mod loader;
+mod random;
+mod rope;
+mod settings;
+mod shard;
+mod weights;
+
+pub use config::{Architecture, ModelConfig};
+pub use decoder::Decoder;
+pub use error::ModelError;
+pub use generation::GenerationDefaults;
+pub use shard::Shard;
+pub use weights::Weights;

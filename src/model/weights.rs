@@ -1,0 +1,92 @@
+//! A model's tensors on the host, from a checkpoint or made up.
+
+use std::path::Path;
+
+use super::checkpoint::Checkpoint;
+use super::config::ModelConfig;
+use super::error::Result;
+use super::random::RandomPool;
+use super::shard::Shard;
+use crate::DType;
+use crate::backend::WeightView;
+
+const EMBEDDINGS: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+
+/// A model's tensors, by their names in a Hugging Face checkpoint. Ranks in one process can share it, and it can be
+/// dropped once they have loaded.
+pub struct Weights {
+    source: Source,
+    table: &'static str,
+    /// `None` if the table serves as the output head.
+    head: Option<&'static str>,
+}
+
+enum Source {
+    Checkpoint(Checkpoint),
+    Random(RandomPool),
+}
+
+impl Weights {
+    /// Maps the folder's safetensors files, and checks the name, shape and type of every tensor that `config` calls
+    /// for. It needs no device, so a bad checkpoint can be refused before any rank starts.
+    pub fn open(folder: &Path, config: &ModelConfig) -> Result<Self> {
+        let checkpoint = Checkpoint::open(folder)?;
+        let (table, head) = find_table_and_head(&checkpoint, config)?;
+        let weights = Self { source: Source::Checkpoint(checkpoint), table, head };
+        // Measuring the whole model looks up every tensor.
+        Shard::new(config, 0, 1)?.weight_bytes(config, &weights, DType::F32)?;
+        Ok(weights)
+    }
+
+    /// Seeded random weights, the same in every process, for measuring speed. Stored as the `dtype` that the model
+    /// will run in, they load without conversion.
+    pub fn random(config: &ModelConfig, dtype: DType) -> Self {
+        let head = (!config.tied_embeddings).then_some(HEAD);
+        Self { source: Source::Random(RandomPool::new(config, dtype)), table: EMBEDDINGS, head }
+    }
+
+    /// The embedding table, and the output head unless it is the same matrix.
+    pub(super) fn table_and_head(&self, config: &ModelConfig) -> Result<(WeightView<'_>, Option<WeightView<'_>>)> {
+        let matrix = |name| self.matrix(name, [config.vocab, config.hidden]);
+        Ok((matrix(self.table)?, self.head.map(matrix).transpose()?))
+    }
+
+    pub(super) fn matrix(&self, name: &str, shape: [usize; 2]) -> Result<WeightView<'_>> {
+        match &self.source {
+            Source::Checkpoint(checkpoint) => checkpoint.view(name, &shape),
+            Source::Random(pool) => Ok(pool.view(name, shape)),
+        }
+    }
+
+    pub(super) fn bias(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        match &self.source {
+            Source::Checkpoint(checkpoint) => Ok(checkpoint.view(name, &[len])?.to_f32()),
+            Source::Random(pool) => Ok(pool.view(name, [1, len]).to_f32()),
+        }
+    }
+
+    pub(super) fn norm(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        match &self.source {
+            Source::Checkpoint(_) => self.bias(name, len),
+            Source::Random(_) => Ok(vec![1.0; len]),
+        }
+    }
+}
+
+/// As in transformers, either tensor of a tied pair stands for both, and two that differ stay apart.
+fn find_table_and_head(checkpoint: &Checkpoint, config: &ModelConfig) -> Result<(&'static str, Option<&'static str>)> {
+    if !config.tied_embeddings {
+        return Ok((EMBEDDINGS, Some(HEAD)));
+    }
+    if !checkpoint.contains(HEAD) {
+        return Ok((EMBEDDINGS, None));
+    }
+    if !checkpoint.contains(EMBEDDINGS) {
+        return Ok((HEAD, None));
+    }
+    let shape = [config.vocab, config.hidden];
+    let (table, head) = (checkpoint.view(EMBEDDINGS, &shape)?, checkpoint.view(HEAD, &shape)?);
+    let same = table.dtype() == head.dtype() && (0..config.vocab).all(|row| table.row(row) == head.row(row));
+    Ok((EMBEDDINGS, (!same).then_some(HEAD)))
+}
