@@ -1,6 +1,7 @@
 //! Rankwise runs one language model across many processes, one per GPU.
 
 pub mod backend;
+pub mod comm;
 pub mod model;
 pub mod sampling;
 pub mod text;

@@ -1,0 +1,238 @@
+//! What a rank knows of its world's health, and how a stalled rank is found.
+//!
+//! The first failure is final for the world and every group split from it. A rank that has waited a while sends a
+//! [`Probe`] to the rank it waits for. A rank that is itself waiting passes the probe on, so it ends at the one that
+//! holds everybody up, which then names itself.
+
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::call::Call;
+use super::error::{CommError, Result, Stall};
+use super::lock;
+
+/// How a rank's news reaches the others.
+pub(super) trait Relay: Send + Sync {
+    /// Tells everyone of a failure, and records it unless another came first.
+    fn fail(&self, failure: CommError);
+    /// Delivers a probe without waiting for it.
+    fn probe(&self, rank: usize, probe: Probe);
+    /// Tells everyone that this rank is done.
+    fn leave(&self);
+}
+
+/// A wait that has outlasted spinning.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Waiting {
+    /// The world rank that is awaited.
+    pub peer: usize,
+    /// The group.
+    pub context: u64,
+    pub call: Call,
+}
+
+/// Asks a rank why it keeps another waiting.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Probe {
+    /// The ranks that it has passed, from the one that sent it.
+    path: Vec<usize>,
+    /// The wait of the last of them.
+    waiting: Waiting,
+    /// Whether the first of them has run out of time.
+    overdue: bool,
+}
+
+/// One rank's view of its world.
+pub(super) struct Health {
+    pub rank: usize,
+    pub timeout: Duration,
+    /// The world's first failure. Ranks that are threads share it.
+    failure: Arc<OnceLock<CommError>>,
+    relay: Box<dyn Relay>,
+    /// The ranks that have left in good order.
+    left: Mutex<HashSet<usize>>,
+    waits: Mutex<Vec<Waiting>>,
+    /// Set by any progress and cleared by the next probe, so that progress costs no look at the clock.
+    active: AtomicBool,
+    last_active: Mutex<Option<Instant>>,
+    /// The number of live [`Busy`] guards.
+    busy: AtomicUsize,
+}
+
+impl Health {
+    pub fn new(rank: usize, timeout: Duration, failure: Arc<OnceLock<CommError>>, relay: Box<dyn Relay>) -> Self {
+        Self {
+            rank,
+            timeout,
+            failure,
+            relay,
+            left: Mutex::default(),
+            waits: Mutex::default(),
+            active: AtomicBool::new(false),
+            last_active: Mutex::default(),
+            busy: AtomicUsize::new(0),
+        }
+    }
+
+    /// The views of `n_ranks` threads of this process.
+    pub fn of_threads(n_ranks: usize, timeout: Duration) -> Vec<Arc<Self>> {
+        let (failure, all) = (Arc::new(OnceLock::new()), Arc::new(OnceLock::new()));
+        let view = |rank| {
+            let relay = Threads { rank, failure: failure.clone(), all: all.clone() };
+            Arc::new(Self::new(rank, timeout, failure.clone(), Box::new(relay)))
+        };
+        let views: Vec<_> = (0..n_ranks).map(view).collect();
+        all.get_or_init(|| views.iter().map(Arc::downgrade).collect());
+        views
+    }
+
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |failure| Err(self.as_seen_here(failure)))
+    }
+
+    #[cold]
+    fn as_seen_here(&self, failure: &CommError) -> CommError {
+        match failure {
+            CommError::PeerFailed { rank, cause } if *rank == self.rank => CommError::Aborted(cause.clone()),
+            other => other.clone(),
+        }
+    }
+
+    /// Fails the world, and returns its first failure, which may be an earlier one.
+    #[cold]
+    pub fn fail(&self, failure: CommError) -> CommError {
+        if self.failure.get().is_none() {
+            self.relay.fail(failure.clone());
+        }
+        self.as_seen_here(self.failure.get_or_init(|| failure))
+    }
+
+    pub fn leave(&self) {
+        self.relay.leave();
+    }
+
+    /// Records that `rank` has left, and says whether that is news.
+    pub fn note_left(&self, rank: usize) -> bool {
+        lock(&self.left).insert(rank)
+    }
+
+    pub fn has_left(&self, rank: usize) -> bool {
+        lock(&self.left).contains(&rank)
+    }
+
+    #[inline]
+    pub fn note_progress(&self) {
+        self.active.store(true, Relaxed);
+    }
+
+    /// Lists a wait for probes to follow, until the guard is dropped.
+    pub fn list(&self, waiting: Waiting) -> Listed<'_> {
+        lock(&self.waits).push(waiting);
+        Listed { health: self, waiting }
+    }
+
+    /// Answers a probe from a rank that waits for this one.
+    pub fn probed(&self, mut probe: Probe) {
+        let Some(&sender) = probe.path.last() else { return };
+        let waits = lock(&self.waits).clone();
+        let theirs = probe.waiting;
+        if let Some(ours) = waits.iter().find(|w| w.context == theirs.context && w.call.conflicts_with(theirs.call)) {
+            self.fail(ours.call.mismatch(self.rank, sender, theirs.call));
+            return;
+        }
+        if self.is_excused() {
+            return;
+        }
+        let stall = match waits.iter().min_by_key(|waiting| waiting.call.is_one_sided()) {
+            None => Stall::Absent,
+            Some(_) if probe.path.contains(&self.rank) => Stall::Deadlocked,
+            Some(&waiting) => {
+                probe.path.push(self.rank);
+                return self.relay.probe(waiting.peer, Probe { waiting, ..probe });
+            }
+        };
+        if probe.overdue {
+            self.fail(CommError::Timeout { rank: self.rank, stall, after: self.timeout });
+        }
+    }
+
+    fn is_excused(&self) -> bool {
+        let mut last_active = lock(&self.last_active);
+        if self.active.swap(false, Relaxed) || self.busy.load(Relaxed) > 0 {
+            *last_active = Some(Instant::now());
+        }
+        last_active.is_some_and(|at| at.elapsed() < self.timeout)
+    }
+}
+
+/// A wait that probes can follow.
+pub(super) struct Listed<'a> {
+    health: &'a Health,
+    waiting: Waiting,
+}
+
+impl Listed<'_> {
+    pub fn probe(&self, overdue: bool) {
+        let probe = Probe { path: vec![self.health.rank], waiting: self.waiting, overdue };
+        self.health.relay.probe(self.waiting.peer, probe);
+    }
+}
+
+impl Drop for Listed<'_> {
+    fn drop(&mut self) {
+        let mut waits = lock(&self.health.waits);
+        if let Some(at) = waits.iter().position(|waiting| *waiting == self.waiting) {
+            waits.swap_remove(at);
+        }
+        self.health.note_progress();
+    }
+}
+
+/// While it lives, no rank times out waiting for this one, unless its process dies or stops.
+/// See [`HostComm::busy`](super::HostComm::busy).
+#[must_use = "the rank is excused only while the guard lives"]
+pub struct Busy(Arc<Health>);
+
+impl Busy {
+    pub(super) fn new(health: Arc<Health>) -> Self {
+        health.busy.fetch_add(1, Relaxed);
+        Self(health)
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.0.note_progress();
+        self.0.busy.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Threads tell each other directly.
+struct Threads {
+    rank: usize,
+    failure: Arc<OnceLock<CommError>>,
+    all: Arc<OnceLock<Vec<Weak<Health>>>>,
+}
+
+impl Relay for Threads {
+    fn fail(&self, failure: CommError) {
+        self.failure.get_or_init(|| failure);
+    }
+
+    fn probe(&self, rank: usize, probe: Probe) {
+        if let Some(peer) = self.all.get().and_then(|all| all[rank].upgrade()) {
+            peer.probed(probe);
+        }
+    }
+
+    fn leave(&self) {
+        for peer in self.all.get().into_iter().flatten().filter_map(Weak::upgrade) {
+            peer.note_left(self.rank);
+        }
+    }
+}

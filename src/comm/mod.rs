@@ -1,0 +1,49 @@
+//! Groups of ranks on the host, and the collectives among them.
+//!
+//! ```
+//! use rankwise::comm::{HostComm, RedOp};
+//!
+//! std::thread::scope(|scope| {
+//!     for comm in HostComm::threads(3) {
+//!         scope.spawn(move || {
+//!             let mut sum = [comm.rank() as f32];
+//!             comm.all_reduce(&mut sum, RedOp::Sum).unwrap();
+//!             assert_eq!(sum, [3.0]);
+//!         });
+//!     }
+//! });
+//! ```
+
+#![allow(dead_code)]
+
+mod call;
+mod error;
+mod group;
+mod health;
+mod host_comm;
+mod level;
+mod reduce;
+mod shm;
+mod tiers;
+mod value;
+mod wait;
+mod wire;
+mod world;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use error::{Cause, CommError, Stall};
+pub use health::Busy;
+pub use host_comm::HostComm;
+pub use reduce::{RedOp, Reducible};
+pub use value::Value;
+
+/// How long a rank may keep others waiting, unless the caller chooses.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Locks a mutex even if its holder panicked: a panic fails the world, and that is checked before any state is used.
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,115 @@
+//! How a rank waits: spin, yield, then sleep in short naps that watch the world's health.
+
+use std::time::{Duration, Instant};
+
+use super::call::Call;
+use super::error::{CommError, Result};
+use super::health::{Health, Waiting};
+
+/// Spinning ends about when it has cost as much as a futex wake.
+const SPIN: Duration = Duration::from_micros(20);
+const YIELD: Duration = Duration::from_micros(300);
+/// The longest sleep, and so the longest that a known failure goes unseen.
+pub(super) const NAP: Duration = Duration::from_millis(20);
+const PROBE_EVERY: Duration = Duration::from_millis(250);
+
+/// How a wait begins.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Pace {
+    /// Every rank has a core.
+    Spin,
+    /// Ranks outnumber cores, so the awaited one may need this core.
+    Yield,
+    Sleep,
+}
+
+/// Something that another rank will bring about.
+pub(super) trait Event {
+    /// Whether it has happened. Never blocks.
+    fn poll(&mut self) -> Result<bool>;
+
+    /// Sleeps for at most [`NAP`]. `waited` is how long the rank has slept so far.
+    fn sleep(&mut self, waited: Duration) -> Result<()>;
+
+    /// How long it may still happen after the other rank is known to have left.
+    fn in_flight(&self) -> Duration {
+        Duration::ZERO
+    }
+}
+
+/// The call on whose behalf a rank waits.
+pub(super) struct Wait<'a> {
+    pub health: &'a Health,
+    pub context: u64,
+    pub call: Call,
+    pub pace: Pace,
+}
+
+impl Wait<'_> {
+    /// Waits for `peer`, a world rank, to send something. In a one-sided call it may take as long as it likes.
+    #[inline]
+    pub fn for_message(&self, peer: usize, event: &mut impl Event) -> Result<()> {
+        if event.poll()? { Ok(()) } else { self.until(peer, event, self.call.is_one_sided()) }
+    }
+
+    /// Waits for `peer`, a world rank, to do something that is due now.
+    #[inline]
+    pub fn for_peer(&self, peer: usize, event: &mut impl Event) -> Result<()> {
+        if event.poll()? { Ok(()) } else { self.until(peer, event, false) }
+    }
+
+    fn until(&self, peer: usize, event: &mut impl Event, patient: bool) -> Result<()> {
+        if self.pace == Pace::Spin && poll_for(event, SPIN, 64, std::hint::spin_loop)? {
+            return Ok(());
+        }
+        if self.pace != Pace::Sleep && poll_for(event, YIELD, 4, std::thread::yield_now)? {
+            return Ok(());
+        }
+        self.sleep_until(peer, event, patient)
+    }
+
+    #[cold]
+    fn sleep_until(&self, peer: usize, event: &mut dyn Event, patient: bool) -> Result<()> {
+        let health = self.health;
+        let listed = health.list(Waiting { peer, context: self.context, call: self.call });
+        let probe_every = PROBE_EVERY.min(health.timeout / 4);
+        let (mut waited, mut next_probe, mut left_at) = (Duration::ZERO, probe_every, None);
+        let mut woke = Instant::now();
+        loop {
+            // What the peer sent before it left or failed still counts, so look at the event last.
+            let (healthy, left) = (health.check(), health.has_left(peer));
+            if event.poll()? {
+                return Ok(());
+            }
+            healthy?;
+            if left && waited - *left_at.get_or_insert(waited) >= event.in_flight() {
+                return Err(CommError::left(peer));
+            }
+            if waited >= next_probe {
+                listed.probe(!patient && waited >= health.timeout);
+                next_probe = waited + probe_every;
+            }
+            event.sleep(waited)?;
+            // Time that this process spent suspended is not the peer's fault.
+            let slept_from = std::mem::replace(&mut woke, Instant::now());
+            waited += (woke - slept_from).min(10 * NAP);
+        }
+    }
+}
+
+/// Polls for about `limit`, reading the clock only after each `burst` of polls.
+#[inline]
+fn poll_for(event: &mut impl Event, limit: Duration, burst: u32, pause: impl Fn()) -> Result<bool> {
+    let mut started = None;
+    loop {
+        for _ in 0..burst {
+            pause();
+            if event.poll()? {
+                return Ok(true);
+            }
+        }
+        if started.get_or_insert_with(Instant::now).elapsed() >= limit {
+            return Ok(false);
+        }
+    }
+}
