@@ -10,6 +10,9 @@ mod template;
 mod tojson;
 mod tokenizer;
 
+#[cfg(test)]
+mod tests;
+
 pub use chat::Chat;
 pub use detokenizer::{Detokenizer, Piece};
 pub use error::TextError;

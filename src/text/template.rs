@@ -25,7 +25,11 @@ impl ChatTemplate {
         for (name, text) in config.named_tokens() {
             environment.add_global(name.to_owned(), text);
         }
-        for (name, source) in sources(folder, config)? {
+        let sources = sources(folder, config).map_err(|error| match error {
+            TextError::File { path, reason } => TextError::BrokenTemplate(format!("{}: {reason}", path.display())),
+            other => other,
+        });
+        for (name, source) in sources? {
             let source = without_generation_tags(&source.replace("\r\n", "\n"));
             environment.add_template_owned(name, source).map_err(broken)?;
         }
