@@ -13,8 +13,8 @@ use super::settings::Settings;
 use crate::DType;
 use crate::backend::WeightView;
 
-const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub(super) const SINGLE: &str = "model.safetensors";
+pub(super) const INDEX: &str = "model.safetensors.index.json";
 
 /// Every tensor of a model, by name. Only the headers are read until a tensor's values are.
 pub(super) struct Checkpoint {
@@ -87,7 +87,7 @@ impl Checkpoint {
 }
 
 /// The file that stands for the checkpoint, and those that hold its tensors. A single file wins over an index.
-fn list_files(folder: &Path) -> Result<(PathBuf, Vec<PathBuf>)> {
+pub(super) fn list_files(folder: &Path) -> Result<(PathBuf, Vec<PathBuf>)> {
     let (single, index) = (folder.join(SINGLE), folder.join(INDEX));
     if single.exists() {
         return Ok((single.clone(), vec![single]));

@@ -1,5 +1,7 @@
 //! Models: what a folder describes, the weights it holds, each rank's share of them, and the forward pass.
 
+pub mod hub;
+
 mod checkpoint;
 mod config;
 mod decoder;
