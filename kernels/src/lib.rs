@@ -3,5 +3,6 @@
 pub mod cpu;
 pub mod cuda;
 mod dtype;
+pub mod topk;
 
 pub use dtype::DType;

@@ -68,12 +68,13 @@ pub struct Launch {
     shared_bytes: usize,
     cluster: usize,
     dependent: bool,
+    cooperative: bool,
 }
 
 impl Launch {
     /// `grid` blocks of `threads` threads.
     pub fn new(grid: [usize; 3], threads: usize) -> Self {
-        Self { grid, threads, shared_bytes: 0, cluster: 1, dependent: false }
+        Self { grid, threads, shared_bytes: 0, cluster: 1, dependent: false, cooperative: false }
     }
 
     /// Gives each block this much dynamic shared memory.
@@ -90,6 +91,11 @@ impl Launch {
     /// `wait_for_inputs()` before it touches anything that earlier kernels write, or writes anything.
     pub fn dependent(self, dependent: bool) -> Self {
         Self { dependent, ..self }
+    }
+
+    /// Starts the kernel only when all its blocks can be resident at once, so that they may wait for each other.
+    pub fn cooperative(self) -> Self {
+        Self { cooperative: true, ..self }
     }
 }
 
@@ -150,7 +156,7 @@ impl Kernel {
         call: impl FnOnce(&sys::CUlaunchConfig) -> sys::CUresult,
     ) -> Result<()> {
         // SAFETY: zero bytes are an attribute that the driver ignores.
-        let mut attributes: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
+        let mut attributes: [sys::CUlaunchAttribute; 3] = unsafe { std::mem::zeroed() };
         if launch.cluster > 1 {
             attributes[0].id = AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
             attributes[0].value.clusterDim =
@@ -159,6 +165,10 @@ impl Kernel {
         if launch.dependent && self.module.0.device.limits().target.is_hopper_or_later() {
             attributes[1].id = AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
             attributes[1].value.programmaticStreamSerializationAllowed = 1;
+        }
+        if launch.cooperative {
+            attributes[2].id = AttributeId::CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+            attributes[2].value.cooperative = 1;
         }
         let config = sys::CUlaunchConfig {
             gridDimX: launch.grid[0] as u32,

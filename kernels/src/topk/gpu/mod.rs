@@ -1,0 +1,247 @@
+//! Top-k on the GPU: loading the kernels, choosing a path, and launching. `select.cu` describes the algorithm.
+
+use super::{Lengths, Shape};
+use crate::DType;
+use crate::cuda::{Buffer, CudaError, DevicePtr, Kernel, Launch, Module, Result, Source, Stream};
+
+/// The largest k on the GPU.
+pub const MAX_GPU_K: usize = 8192;
+
+const THREADS: usize = 512;
+const BINS: usize = 1024;
+/// The bounds of a block's list of candidates, in entries of 8 bytes. The longest fits 99 KB of shared memory.
+const MIN_CAPACITY: usize = 4096;
+const MAX_CAPACITY: usize = 11264;
+const MAX_CLUSTER: usize = 16;
+/// Rows in one launch of the global-memory path, each with a `Hub` (see `team.cuh`) and a list in the workspace.
+const HUBS: usize = 64;
+const HUB_BYTES: usize = BINS * 4 + 128 + MAX_CAPACITY * 8;
+
+/// Which blocks share a row, and how they merge what they find.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    /// One block.
+    Block,
+    /// A cluster of 2, 4, 8 or 16 blocks, through distributed shared memory. Hopper and later.
+    Cluster(usize),
+    /// A power of two of blocks, through global memory.
+    Global(usize),
+}
+
+impl Path {
+    fn blocks(self) -> usize {
+        match self {
+            Self::Block => 1,
+            Self::Cluster(blocks) | Self::Global(blocks) => blocks,
+        }
+    }
+}
+
+impl std::fmt::Display for Path {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Block => f.write_str("block"),
+            Self::Cluster(blocks) => write!(f, "cluster-{blocks}"),
+            Self::Global(blocks) => write!(f, "global-{blocks}"),
+        }
+    }
+}
+
+/// The source of the kernel that runs `path`, for any number of blocks.
+pub fn kernel_source(dtype: DType, path: Path) -> Source {
+    const FILES: &[&str] = &[
+        include_str!("ptx.cuh"),
+        include_str!("keys.cuh"),
+        include_str!("histogram.cuh"),
+        include_str!("reader.cuh"),
+        include_str!("team.cuh"),
+        include_str!("output.cuh"),
+        include_str!("select.cu"),
+    ];
+    let team = match path {
+        Path::Block => "TEAM_BLOCK",
+        Path::Cluster(_) => "TEAM_CLUSTER",
+        Path::Global(_) => "TEAM_GLOBAL",
+    };
+    Source::new("topk", FILES)
+        .define(&format!("SCORE_{}", dtype.name().to_uppercase()), 1)
+        .define(team, 1)
+        .define("THREADS", THREADS)
+        .define("BINS", BINS)
+        .define("HUB_BYTES", HUB_BYTES)
+}
+
+/// The arguments of [`GpuTopK::launch`].
+#[derive(Clone, Copy, Debug)]
+pub struct GpuCall {
+    /// The sizes.
+    pub shape: Shape,
+    /// The rows, aligned to one score.
+    pub scores: DevicePtr<u8>,
+    /// How many columns each row uses.
+    pub lengths: Lengths<DevicePtr<i32>>,
+    /// Each row's own k.
+    pub row_k: Option<DevicePtr<i32>>,
+    /// Receives `rows × k` indices.
+    pub indices: DevicePtr<i32>,
+    /// Receives the scores at those indices.
+    pub values: Option<DevicePtr<u8>>,
+    /// Whether the kernel may start while the one before it runs. It reads and writes nothing until that one ends.
+    pub dependent: bool,
+    /// Forces a path, in place of [`GpuTopK::choose`].
+    pub path: Option<Path>,
+    /// Whether the read-once filter runs in front of the radix select. The result is the same without it.
+    pub filter: bool,
+}
+
+impl GpuCall {
+    /// A call on full rows that writes indices only.
+    pub fn new<T>(shape: Shape, scores: DevicePtr<T>, indices: DevicePtr<i32>) -> Self {
+        let (scores, lengths) = (scores.cast(), Lengths::Full);
+        Self { shape, scores, lengths, row_k: None, indices, values: None, dependent: false, path: None, filter: true }
+    }
+}
+
+/// `Params` of `output.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Params {
+    scores: DevicePtr<u8>,
+    stride: u64,
+    seq_lens: DevicePtr<i32>,
+    row_k: DevicePtr<i32>,
+    indices: DevicePtr<i32>,
+    values: DevicePtr<u8>,
+    hubs: DevicePtr<u8>,
+    first_row: u32,
+    columns: u32,
+    k: u32,
+    next_n: u32,
+    team_log2: u32,
+    capacity: u32,
+    sorted: u32,
+    filter: u32,
+}
+
+/// The top-k kernels for one type of score on one device, with their workspace.
+///
+/// Calls through one `GpuTopK` must not overlap on the device: use one for each stream.
+#[derive(Debug)]
+pub struct GpuTopK {
+    dtype: DType,
+    block: Kernel,
+    cluster: Option<Kernel>,
+    global: Kernel,
+    hubs: Buffer<u8>,
+    multiprocessors: usize,
+    /// The largest cluster that the device can run, or 1.
+    max_cluster: usize,
+}
+
+impl GpuTopK {
+    /// Compiles and loads the kernels and allocates the workspace. Not to be called while `stream` is capturing.
+    pub fn new(stream: &Stream, dtype: DType) -> Result<Self> {
+        let device = stream.device();
+        let load = |path| Module::load(device, &kernel_source(dtype, path))?.kernel("top_k");
+        let has_clusters = device.limits().target.is_hopper_or_later();
+        let (block, cluster, global) = std::thread::scope(|scope| {
+            let cluster = has_clusters.then(|| scope.spawn(|| load(Path::Cluster(2))));
+            let global = scope.spawn(|| load(Path::Global(2)));
+            let join = |thread: std::thread::ScopedJoinHandle<_>| {
+                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            (load(Path::Block), cluster.map(join), join(global))
+        });
+        let (block, cluster, global) = (block?, cluster.transpose()?, global?);
+
+        let fits = |&blocks: &usize| {
+            let launch = Launch::new([blocks, 1, 1], THREADS).shared(MAX_CAPACITY * 8).cluster(blocks);
+            cluster.as_ref().is_some_and(|kernel| kernel.resident(launch).is_ok_and(|clusters| clusters > 0))
+        };
+        let max_cluster = powers_of_two(MAX_CLUSTER).take_while(fits).last().unwrap_or(1);
+        let hubs = Buffer::zeroed(stream, HUBS * HUB_BYTES)?;
+        stream.synchronize()?;
+        Ok(Self { dtype, block, cluster, global, hubs, multiprocessors: device.limits().multiprocessors, max_cluster })
+    }
+
+    /// Every path that this device can run.
+    pub fn paths(&self) -> impl Iterator<Item = Path> + use<> {
+        let clusters = powers_of_two(self.max_cluster).map(Path::Cluster);
+        [Path::Block].into_iter().chain(clusters).chain(powers_of_two(self.multiprocessors).map(Path::Global))
+    }
+
+    /// The path that is fastest for `shape` on this device.
+    pub fn choose(&self, shape: Shape) -> Path {
+        let row_bytes = shape.columns.saturating_mul(self.dtype.size());
+        let blocks_of = |least_bytes: usize| {
+            1 << (row_bytes / least_bytes).min(self.multiprocessors / shape.rows.max(1)).max(1).ilog2()
+        };
+        let cluster = if shape.columns > 16384 { blocks_of(16 << 10).min(self.max_cluster) } else { 1 };
+        let global = blocks_of(64 << 10);
+        if global >= 4 * cluster && shape.rows <= HUBS {
+            Path::Global(global)
+        } else if cluster > 1 {
+            Path::Cluster(cluster)
+        } else {
+            Path::Block
+        }
+    }
+
+    /// Queues the selection on `stream`. It allocates nothing and does not wait, so a graph can capture it.
+    ///
+    /// # Safety
+    /// The pointers must be device memory of this device, as large as the shape says, and live until the call has
+    /// run. No other call through `self` may run on the device meanwhile.
+    pub unsafe fn launch(&self, stream: &Stream, call: &GpuCall) -> Result<()> {
+        let shape = call.shape;
+        shape.check(&call.lengths, MAX_GPU_K).map_err(|error| CudaError::Unsupported(error.to_string()))?;
+        let path = call.path.unwrap_or_else(|| self.choose(shape));
+        if !self.paths().any(|known| known == path) {
+            return Err(CudaError::Unsupported(format!("top-k: this GPU cannot run the path {path}")));
+        }
+        if shape.k == 0 || shape.rows == 0 {
+            return Ok(());
+        }
+        let (seq_lens, next_n) = call.lengths.as_indexer().unwrap_or((&DevicePtr::NULL, 1));
+        let (blocks, capacity) = (path.blocks(), (3 * shape.k).next_multiple_of(512).clamp(MIN_CAPACITY, MAX_CAPACITY));
+        let params = Params {
+            scores: call.scores,
+            stride: shape.stride as u64,
+            seq_lens: *seq_lens,
+            row_k: call.row_k.unwrap_or(DevicePtr::NULL),
+            indices: call.indices,
+            values: call.values.unwrap_or(DevicePtr::NULL),
+            hubs: self.hubs.ptr(),
+            first_row: 0,
+            columns: shape.columns as u32,
+            k: shape.k as u32,
+            next_n: next_n as u32,
+            team_log2: blocks.ilog2(),
+            capacity: capacity as u32,
+            sorted: shape.sorted.into(),
+            filter: call.filter.into(),
+        };
+        // Blocks that wait for each other in global memory must all be resident, which one per multiprocessor is.
+        let (kernel, rows_at_once) = match (path, &self.cluster) {
+            (Path::Global(_), _) => (&self.global, HUBS.min(self.multiprocessors / blocks)),
+            (Path::Cluster(_), Some(cluster)) => (cluster, i32::MAX as usize / blocks),
+            _ => (&self.block, shape.rows),
+        };
+        for first_row in (0..shape.rows).step_by(rows_at_once) {
+            let rows = rows_at_once.min(shape.rows - first_row);
+            let launch = Launch::new([rows * blocks, 1, 1], THREADS).shared(capacity * 8);
+            let launch = match path {
+                Path::Global(_) => launch.cooperative(),
+                _ => launch.cluster(blocks).dependent(call.dependent),
+            };
+            // SAFETY: `Params` mirrors the kernel's, the caller vouches for its memory, and the hubs are ours.
+            unsafe { kernel.launch(stream, launch, Params { first_row: first_row as u32, ..params }) }?;
+        }
+        Ok(())
+    }
+}
+
+/// 2, 4, 8 and so on, up to `most`.
+fn powers_of_two(most: usize) -> impl Iterator<Item = usize> {
+    (1..=most.ilog2()).map(|log2| 1 << log2)
+}

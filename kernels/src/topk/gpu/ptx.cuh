@@ -1,0 +1,106 @@
+// The instructions of the top-k kernels that C++ has no words for.
+
+#if SCORE_F32
+DEVICE u32 max_of_words(u32 a, u32 b) { return __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b))); }
+#else
+// The larger of each half. A NaN loses.
+DEVICE u32 max_of_words(u32 a, u32 b) {
+    u32 larger;
+#if SCORE_F16
+    asm("max.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+#else
+    asm("max.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+#endif
+    return larger;
+}
+
+// All ones in each half of `pair` that is at least that half of `bars`.
+DEVICE u32 halves_at_least(u32 pair, u32 bars) {
+    u32 passed;
+#if SCORE_F16
+    asm("set.ge.u32.f16x2 %0, %1, %2;" : "=r"(passed) : "r"(pair), "r"(bars));
+#elif __CUDA_ARCH__ >= 900
+    asm("set.ge.u32.bf16x2 %0, %1, %2;" : "=r"(passed) : "r"(pair), "r"(bars));
+#else
+    const f32 bar = __uint_as_float(bars << 16);
+    passed = (__uint_as_float(pair << 16) >= bar ? 0xffffu : 0) |
+             (__uint_as_float(pair & 0xffff0000u) >= bar ? 0xffff0000u : 0);
+#endif
+    return passed;
+}
+#endif
+
+// The sum of `value` over this lane and those before it.
+DEVICE u32 warp_prefix_sum(u32 value) {
+#pragma unroll
+    for (u32 step = 1; step < 32; step *= 2)
+        asm volatile("{ .reg .pred p; .reg .u32 t; shfl.sync.up.b32 t|p, %0, %1, 0, -1; @p add.u32 %0, %0, t; }"
+                     : "+r"(value) : "r"(step));
+    return value;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// For one lane. `atomicAdd` would add code that first combines the lanes of the warp.
+DEVICE u32 fetch_add_shared(u32* counter, u32 amount) {
+    u32 old;
+    asm volatile("atom.shared.add.u32 %0, [%1], %2;" : "=r"(old) : "r"(shared_address(counter)), "r"(amount) : "memory");
+    return old;
+}
+
+#if TEAM_GLOBAL
+DEVICE u32 load_acquire(const u32* word) {
+    u32 value;
+    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    return value;
+}
+#endif
+
+#if TEAM_CLUSTER
+DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of the cluster's block `rank`.
+template <class T> DEVICE T* in_block(T* mine, u32 rank) {
+    T* theirs;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(mine), "r"(rank));
+    return theirs;
+}
+
+// Counts the bytes that other blocks send to this one, so that neither side needs a fence. Used once.
+struct Mailbox {
+    u64 barrier;
+
+    DEVICE void open(u32 senders) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(senders) : "memory");
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+
+    // Each sender says once how much it sends to block `rank`.
+    DEVICE void announce(u32 rank, u32 bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(remote(this, rank)), "r"(bytes)
+                     : "memory");
+    }
+
+    DEVICE void send(u32 rank, void* place, uint4 data) {
+        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+                     ::"r"(remote(place, rank)), "r"(data.x), "r"(data.y), "r"(data.z), "r"(data.w),
+                     "r"(remote(this, rank)) : "memory");
+    }
+
+    DEVICE void wait() {
+        u32 full;
+        do {
+            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
+                         : "=r"(full) : "r"(shared_address(this)) : "memory");
+        } while (!full);
+    }
+
+    DEVICE static u32 remote(const void* mine, u32 rank) {
+        u32 theirs;
+        asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(shared_address(mine)), "r"(rank));
+        return theirs;
+    }
+};
+#endif

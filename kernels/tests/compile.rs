@@ -1,0 +1,24 @@
+//! Every kernel compiles for every supported architecture. Needs NVRTC but no GPU.
+
+use rankwise_kernels::DType;
+use rankwise_kernels::cuda::{Source, Target};
+use rankwise_kernels::topk::{self, Path};
+
+fn compile(source: &Source, target: Target) {
+    match source.compile(target) {
+        Ok(image) => assert!(!image.is_empty()),
+        Err(error) => panic!("{error}"),
+    }
+}
+
+/// The type and the path select separate code, so each target compiles each of both, in pairs that rotate.
+#[test]
+fn top_k_compiles() {
+    for (turn, target) in Target::SUPPORTED.into_iter().enumerate() {
+        let third = if target.is_hopper_or_later() { Path::Cluster(2) } else { Path::Block };
+        let dtypes = [DType::F32, DType::F16, DType::Bf16].into_iter().cycle().skip(turn);
+        for (path, dtype) in [Path::Block, Path::Global(2), third].into_iter().zip(dtypes) {
+            compile(&topk::kernel_source(dtype, path), target);
+        }
+    }
+}
