@@ -1,6 +1,64 @@
 //! The CPU's thread pool and SIMD kernels.
+//!
+//! Every product, in a projection or in attention, is the same inner loop (`tile`) over activations in one layout
+//! (`operand`) and weights, keys or values in another (`block`). No result depends on the other rows of a batch or on
+//! the number of threads.
 
+mod attention;
+mod block;
 mod disjoint;
+mod matrix;
+mod memory;
+mod norm;
+mod operand;
 mod pool;
+mod product;
+mod simd;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
+mod tile;
 
+pub use attention::{Chunk, Heads, Layer, PAGE_TOKENS, PagedAttention, Rows};
+pub use matrix::{Matrix, MatrixSource};
+pub use memory::Floats;
+pub use norm::RmsNorm;
+pub use operand::Operand;
 pub use pool::ThreadPool;
+pub use simd::{KernelSet, UnknownKernelSet};
+
+use crate::DType;
+
+/// The CPU as a device: threads, a kernel set, and the type that weights and the KV cache are stored in.
+///
+/// Matrices, operands and caches work only with the `Cpu` that made them, or one of the same set and type.
+pub struct Cpu {
+    pool: ThreadPool,
+    arithmetic: Arithmetic,
+    dtype: DType,
+    arena: memory::Arena,
+}
+
+/// How products are computed.
+#[derive(Clone, Copy)]
+struct Arithmetic {
+    set: KernelSet,
+    tile_rows: usize,
+    /// Whether activations are rounded to bf16. Without an instruction that multiplies bf16, rounding gains nothing.
+    narrow: bool,
+}
+
+impl Cpu {
+    /// Starts `threads` threads, the caller included.
+    pub fn new(set: KernelSet, dtype: DType, threads: usize) -> Self {
+        let (tile_rows, bf16_dot) = set.traits();
+        let arithmetic = Arithmetic { set, tile_rows, narrow: bf16_dot && dtype == DType::Bf16 };
+        Self { pool: ThreadPool::new(threads), arithmetic, dtype, arena: memory::Arena::default() }
+    }
+
+    /// The threads.
+    pub fn pool(&self) -> &ThreadPool {
+        &self.pool
+    }
+}

@@ -1,0 +1,141 @@
+//! Dividing a step's attention into tasks.
+
+use std::ops::Range;
+
+use super::PAGE_TOKENS;
+
+/// The positions in a *span*. Spans start at multiples of this, and a query's spans are merged in order.
+pub(super) const SPAN: usize = 8 * PAGE_TOKENS;
+/// The most queries in a group.
+const GROUP_QUERIES: usize = 48;
+/// With fewer groups than this for each thread, decoding sequences are split by span.
+const GROUPS_PER_THREAD: usize = 4;
+
+/// The tokens that a step feeds one sequence, which are adjacent rows.
+pub(super) struct Sequence {
+    pub(super) rows: Range<usize>,
+    /// The position of the first.
+    pub(super) start: usize,
+    /// Where its page table starts in the step's tables.
+    pub(super) table: usize,
+    pub(super) samples: bool,
+}
+
+/// Tokens whose keys and values go to the same page.
+pub(super) struct Run {
+    pub(super) rows: Range<usize>,
+    pub(super) page: usize,
+    /// The first one's place in the page.
+    pub(super) place: usize,
+}
+
+/// Queries that read the same keys and values: some of one sequence's tokens × one KV head's query heads.
+pub(super) struct Group {
+    pub(super) table: usize,
+    pub(super) kv_head: usize,
+    heads: Range<usize>,
+    /// Numbered token by token, from the token that the next three fields describe.
+    queries: Range<usize>,
+    row: usize,
+    position: usize,
+    out_row: usize,
+    window: usize,
+    /// If the group is split, where its partials start: one for each span and query.
+    pub(super) partials: Option<usize>,
+}
+
+/// One query of a group.
+pub(super) struct Query {
+    pub(super) row: usize,
+    pub(super) out_row: usize,
+    pub(super) head: usize,
+    pub(super) visible: Range<usize>,
+}
+
+impl Group {
+    pub(super) fn len(&self) -> usize {
+        self.queries.len()
+    }
+
+    #[inline]
+    pub(super) fn query(&self, index: usize) -> Query {
+        let index = self.queries.start + index;
+        let (token, head) = (index / self.heads.len(), self.heads.start + index % self.heads.len());
+        let end = self.position + token + 1;
+        Query {
+            row: self.row + token,
+            out_row: self.out_row + token,
+            head,
+            visible: end.saturating_sub(self.window)..end,
+        }
+    }
+
+    /// The spans that any of the queries sees.
+    pub(super) fn spans(&self) -> Range<usize> {
+        self.query(0).visible.start / SPAN..self.query(self.len() - 1).visible.end.div_ceil(SPAN)
+    }
+}
+
+/// One layer's tasks.
+#[derive(Default)]
+pub(super) struct Plan {
+    pub(super) groups: Vec<Group>,
+    /// A group and its spans: all of them, or one if it is split.
+    pub(super) tasks: Vec<(usize, Range<usize>)>,
+    /// The groups that are split, each with the start of its partials.
+    pub(super) split: Vec<(usize, usize)>,
+    pub(super) partials: usize,
+    pub(super) out_rows: usize,
+}
+
+impl Plan {
+    pub(super) fn make(
+        &mut self,
+        sequences: &[Sequence],
+        query_groups: &[usize],
+        layer: &super::Layer<'_>,
+        threads: usize,
+    ) {
+        self.groups.clear();
+        self.out_rows = 0;
+        for sequence in sequences {
+            let tokens = match layer.rows {
+                super::Rows::All => sequence.rows.len(),
+                super::Rows::Sampled => usize::from(sequence.samples),
+            };
+            let skipped = sequence.rows.len() - tokens;
+            let mut head = 0;
+            for (kv_head, &heads) in query_groups.iter().enumerate() {
+                self.groups.extend((0..tokens * heads).step_by(GROUP_QUERIES).map(|first| Group {
+                    table: sequence.table,
+                    kv_head,
+                    heads: head..head + heads,
+                    queries: first..(first + GROUP_QUERIES).min(tokens * heads),
+                    row: sequence.rows.start + skipped,
+                    position: sequence.start + skipped,
+                    out_row: self.out_rows,
+                    window: layer.window.unwrap_or(usize::MAX),
+                    partials: None,
+                }));
+                head += heads;
+            }
+            self.out_rows += tokens;
+        }
+
+        self.tasks.clear();
+        self.split.clear();
+        self.partials = 0;
+        let scarce = threads > 1 && self.groups.len() < GROUPS_PER_THREAD * threads;
+        for (index, group) in self.groups.iter_mut().enumerate() {
+            let spans = group.spans();
+            if scarce && group.len() <= group.heads.len() && spans.len() > 1 {
+                group.partials = Some(self.partials);
+                self.split.push((index, self.partials));
+                self.partials += spans.len() * group.len();
+                self.tasks.extend(spans.map(|span| (index, span..span + 1)));
+            } else {
+                self.tasks.push((index, spans));
+            }
+        }
+    }
+}
