@@ -2,6 +2,7 @@
 
 pub mod cpu;
 pub mod cuda;
+pub mod decoder;
 mod dtype;
 pub mod topk;
 

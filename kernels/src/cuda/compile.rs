@@ -95,7 +95,8 @@ impl Source {
     }
 
     fn options(&self, target: Target) -> Vec<String> {
-        [&[format!("--gpu-architecture={target}"), "--std=c++17".into()], &self.defines[..]].concat()
+        [&[format!("--gpu-architecture={target}"), "--std=c++17".into(), "-default-device".into()], &self.defines[..]]
+            .concat()
     }
 
     /// The driver's version is part of the key, since an older driver cannot load a newer compiler's image.

@@ -112,6 +112,15 @@ unsafe impl Send for Kernel {}
 unsafe impl Sync for Kernel {}
 
 impl Kernel {
+    /// Asks for the largest shared-memory share of the L1 cache. Kernels overlap on a multiprocessor only if they
+    /// agree on that split.
+    pub fn favour_shared(self) -> Result<Self> {
+        let attribute = Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+        // SAFETY: the function is loaded.
+        unsafe { result::function::set_function_attribute(self.function, attribute, 100) }?;
+        Ok(self)
+    }
+
     /// Queues the kernel on `stream`. An empty grid does nothing.
     ///
     /// # Safety

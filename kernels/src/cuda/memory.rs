@@ -46,6 +46,30 @@ impl<T> DevicePtr<T> {
     }
 }
 
+impl<T: Pod> DevicePtr<T> {
+    /// Queues a copy of `values` to this address. The driver stages ordinary memory before it returns; it reads
+    /// [`Pinned`] memory later, so that must stay unchanged until the stream has passed the copy.
+    ///
+    /// # Safety
+    /// There must be room for `values` here until the stream has passed the copy.
+    pub unsafe fn write(self, stream: &Stream, values: &[T]) -> Result<()> {
+        // SAFETY: the caller vouches for the target, and freeing pinned memory waits for the device.
+        Ok(unsafe { result::memcpy_htod_async(self.0, values, stream.raw()) }?)
+    }
+
+    /// Waits for `stream`, and returns `len` elements from this address.
+    ///
+    /// # Safety
+    /// There must be that many.
+    pub unsafe fn read(self, stream: &Stream, len: usize) -> Result<Vec<T>> {
+        let mut values = bytemuck::zeroed_vec(len);
+        // SAFETY: the caller vouches for the source, and a copy to ordinary memory returns only when it is done.
+        unsafe { result::memcpy_dtoh_async(&mut values, self.0, stream.raw()) }?;
+        stream.synchronize()?;
+        Ok(values)
+    }
+}
+
 /// An owned array in device memory.
 #[derive(Debug)]
 pub struct Buffer<T> {
@@ -87,21 +111,17 @@ impl<T: Pod> Buffer<T> {
         Ok(unsafe { result::memset_d8_async(self.ptr.0, byte, self.len * size_of::<T>(), stream.raw()) }?)
     }
 
-    /// Queues a copy of `values` to `offset`. The driver stages ordinary memory before it returns; it reads
-    /// [`Pinned`] memory later, so that must stay unchanged until the stream has passed the copy.
+    /// Queues a copy of `values` to `offset`, as [`DevicePtr::write`] does.
     pub fn write(&self, stream: &Stream, offset: usize, values: &[T]) -> Result<()> {
         assert!(offset + values.len() <= self.len, "a write past the end of a device buffer");
-        // SAFETY: the range lies in the allocation, and freeing either side waits for the device.
-        Ok(unsafe { result::memcpy_htod_async(self.ptr.at(offset).0, values, stream.raw()) }?)
+        // SAFETY: the range lies in the allocation, and freeing it waits for the device.
+        unsafe { self.ptr.at(offset).write(stream, values) }
     }
 
     /// Waits for `stream`, and returns the contents.
     pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
-        let mut values = bytemuck::zeroed_vec(self.len);
-        // SAFETY: both sides hold `len` elements, and a copy to ordinary memory returns only when it is done.
-        unsafe { result::memcpy_dtoh_async(&mut values, self.ptr.0, stream.raw()) }?;
-        stream.synchronize()?;
-        Ok(values)
+        // SAFETY: the range is the allocation.
+        unsafe { self.ptr.read(stream, self.len) }
     }
 
     /// The address of the first element.

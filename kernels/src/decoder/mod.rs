@@ -1,0 +1,75 @@
+//! The GPU kernels of a transformer decoder, for 16-bit weights and an f32 residual stream.
+//!
+//! Kernels are launched as dependents of the one before. What they read before they wait for it (token rows, page
+//! tables, rotations, older keys) must be complete by then: a step is [`RowKernels::begin_step`], then a
+//! [`RowKernels::rms_norm`] that is not dependent, then anything.
+
+mod attention;
+mod blas;
+mod product;
+mod rows;
+#[cfg(test)]
+mod tests;
+
+use bytemuck::{Pod, Zeroable};
+
+pub use attention::{AttentionLayer, AttentionStep, PAGE_TOKENS, PagedAttention, QueryTile};
+pub use product::{FEW_TOKENS, FoldedNorm, GATE_GROUP, Input, Matrix, Output, Products};
+pub use rows::{BeginStep, RmsNorm, RowKernels};
+
+use crate::DType;
+use crate::cuda::{CudaError, Result, Source};
+
+/// Marks a field of a [`TokenRow`] as absent.
+pub const NONE: u32 = u32::MAX;
+
+/// One token of a step.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct TokenRow {
+    /// The token, or [`NONE`] for the one that the slot sampled last.
+    pub token: u32,
+    /// The sequence, or [`NONE`] for a padding row.
+    pub slot: u32,
+    /// The token's position in the sequence.
+    pub position: u32,
+}
+
+/// What the kernels are specialized for.
+#[derive(Clone, Copy, Debug)]
+pub struct Specialization {
+    dtype: DType,
+    hidden: usize,
+    head_dim: usize,
+}
+
+impl Specialization {
+    /// Fails if the kernels cannot handle these.
+    pub fn new(dtype: DType, hidden: usize, head_dim: usize) -> Result<Self> {
+        let refuse = |reason| Err(CudaError::Unsupported(reason));
+        if dtype == DType::F32 {
+            refuse("the GPU kernels compute in bf16 or f16; f32 runs on the CPU".into())
+        } else if !hidden.is_multiple_of(8) {
+            refuse(format!("the GPU kernels need a hidden size that is a multiple of 8, not {hidden}"))
+        } else if !head_dim.is_multiple_of(16) || head_dim > 256 {
+            refuse(format!("the GPU kernels need a head size that is a multiple of 16 up to 256, not {head_dim}"))
+        } else {
+            Ok(Self { dtype, hidden, head_dim })
+        }
+    }
+
+    /// Every source of the decoder.
+    pub fn sources(self) -> [Source; 3] {
+        [rows::source(self), product::source(self), attention::source(self)]
+    }
+
+    fn source(self, name: &'static str, files: &'static [&'static str]) -> Source {
+        Source::new(name, files).define("T", self.dtype).define("T_NAME", format!("\"{}\"", self.dtype))
+    }
+}
+
+const TILES: &str = include_str!("tiles.cuh");
+
+fn tune(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}

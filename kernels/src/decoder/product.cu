@@ -1,0 +1,168 @@
+// Products of a few tokens with a row-major matrix, bound by reading the matrix once.
+//
+// A block owns 16 matrix rows, and its warps take turns along them, 64 columns at a time. Each warp streams its
+// columns through a ring of its own in shared memory, so the main loop has no block barrier. The ring is filled
+// with weights before the kernel waits for its input, which keeps memory busy while the kernel before it drains.
+//
+// The RMS norm between two products is folded into them: the first stores residual x weight and each block's sum
+// of squares, and the second scales its results.
+
+constexpr int WARPS = 8;
+constexpr int TILE_ROWS = 16;
+constexpr int CHUNK = 64;                   // columns in a stage of the ring
+constexpr int LINE = CHUNK * sizeof(T);     // a stage is 16 lines of weights, then a line for each token
+constexpr int SQUARE_PARTS = (HIDDEN + TILE_ROWS - 1) / TILE_ROWS;
+
+enum Output : u32 { VALUES, GATED, SUMS, ADDED_SUMS };
+
+struct Product {
+    const T* weights;          // [rows][columns]; when gated, 8 gate rows and 8 up rows alternate
+    const f32* bias;           // [rows], or null
+    const T* input;            // [tokens][columns]
+    const f32* input_squares;  // [tokens][SQUARE_PARTS] if the input still lacks its norm's scale, or null
+    void* output;              // T [tokens][rows], T [tokens][rows / 2], or f32 [tokens][rows]
+    const f32* norm_weight;    // [rows] to start the next norm on the sums, or null
+    T* normed;                 // [tokens][rows]
+    f32* squares;              // [tokens][SQUARE_PARTS]
+    f32 input_epsilon;
+    u32 tokens, rows, columns, stages;
+    Output kind;
+};
+
+DEVICE f32 gated_silu(f32 gate, f32 up) { return __fdividef(gate, 1.f + __expf(-gate)) * up; }
+
+// The 16-byte pieces of a line are permuted, so that a column of pieces spans all banks.
+DEVICE u32 piece_offset(int line, int piece) { return line * LINE + ((piece ^ line) & 7) * 16; }
+
+// The count in `cp.async.wait_group` must be a constant.
+template <int MOST = 7> DEVICE void await_all_but(int pending) {
+    if constexpr (MOST == 0) await_copies<0>();
+    else if (pending >= MOST) await_copies<MOST>();
+    else await_all_but<MOST - 1>(pending);
+}
+
+template <int TOKEN_TILES> DEVICE void few_token_product(const Product& p) {
+    extern __shared__ __align__(128) u8 rings[];
+    let_next_kernel_start();
+
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const int tokens = p.tokens, stages = p.stages, first_row = blockIdx.x * TILE_ROWS;
+    const int stage_bytes = (TILE_ROWS + tokens) * LINE, ring_bytes = stages * stage_bytes;
+    const u32 ring = shared_address(rings) + warp * ring_bytes;
+    const int chunks = ((int(p.columns) + CHUNK - 1) / CHUNK + WARPS - 1 - warp) / WARPS;
+
+    // Starts copying this warp's chunk of up to 4 x `quads` rows; a lane takes one piece of every fourth.
+    const auto fetch = [&](u32 to, const T* from, int rows, int quads, int chunk) {
+        const u32 column = (chunk * WARPS + warp) * CHUNK + lane % 8 * 8;
+        const bool inside = column < p.columns;
+#pragma unroll
+        for (int quad = 0; quad < quads; quad++) {
+            const int line = quad * 4 + lane / 8;
+            if (line < rows) copy_async(to + piece_offset(line, lane), from + (inside ? line * p.columns + column : 0), inside);
+        }
+    };
+    const T* weights = p.weights + u64(first_row) * p.columns;
+    const int rows = min(TILE_ROWS, int(p.rows) - first_row);
+    const auto fetch_weights = [&](int stage, int chunk) { fetch(ring + stage * stage_bytes, weights, rows, 4, chunk); };
+    const auto fetch_input = [&](int stage, int chunk) {
+        fetch(ring + stage * stage_bytes + TILE_ROWS * LINE, p.input, tokens, 2 * TOKEN_TILES, chunk);
+    };
+
+    // At the end, each thread finishes one row for one token.
+    const int token = threadIdx.x / TILE_ROWS, tile_row = threadIdx.x % TILE_ROWS, row = first_row + tile_row;
+    const bool finishes = token < tokens && tile_row < rows;
+    const u32 at = token * p.rows + row;
+
+    for (int stage = 0; stage < min(stages, chunks); stage++) fetch_weights(stage, stage);
+    f32 addend = finishes && p.bias ? p.bias[row] : 0.f;
+    const f32 norm_weight = finishes && p.norm_weight ? p.norm_weight[row] : 0.f;
+
+    wait_for_inputs();
+    for (int stage = 0; stage < min(stages, chunks); stage++) fetch_input(stage, stage);
+    commit_copies();
+    if (finishes && p.kind == ADDED_SUMS) addend += static_cast<f32*>(p.output)[at];
+    f32 squares = 0.f;
+    if (p.input_squares && token < tokens) {
+#pragma unroll
+        for (int part = 0; part < SQUARE_PARTS; part += TILE_ROWS)
+            if (part + tile_row < SQUARE_PARTS) squares += p.input_squares[token * SQUARE_PARTS + part + tile_row];
+    }
+    await_copies<0>();
+
+    f32 sums[TOKEN_TILES][4] = {};
+    for (int chunk = 0, stage = 0; chunk < chunks; chunk++, stage = stage + 1 == stages ? 0 : stage + 1) {
+        if (chunk >= stages) await_all_but(stages - 1);
+        __syncwarp();
+        const u32 lines = ring + stage * stage_bytes;
+        u32 w[4][4];
+#pragma unroll
+        for (int step = 0; step < 4; step++) load_tiles(w[step], lines + piece_offset(lane % 16, 2 * step + lane / 16));
+#pragma unroll
+        for (int tile = 0; tile < TOKEN_TILES; tile++)
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                u32 x[4];
+                load_tiles(x, lines + TILE_ROWS * LINE + piece_offset(min(tile * 8 + lane % 8, tokens - 1), 4 * half + lane / 8));
+                multiply_add(sums[tile], w[2 * half], x[0], x[1]);
+                multiply_add(sums[tile], w[2 * half + 1], x[2], x[3]);
+            }
+        __syncwarp();
+        if (chunk + stages < chunks) {
+            fetch_weights(stage, chunk + stages);
+            fetch_input(stage, chunk + stages);
+        }
+        commit_copies();
+    }
+
+    // The warps leave their sums, [token][row], at the start of their rings.
+#pragma unroll
+    for (int tile = 0; tile < TOKEN_TILES; tile++)
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            reinterpret_cast<f32*>(rings + warp * ring_bytes)[(tile * 8 + lane % 4 * 2 + i % 2) * TILE_ROWS + lane / 4 + i / 2 * 8] = sums[tile][i];
+    __syncthreads();
+    if (2 * warp >= tokens) return;
+
+    f32 value = 0.f;
+#pragma unroll
+    for (int other = 0; other < WARPS; other++) value += reinterpret_cast<f32*>(rings + other * ring_bytes)[threadIdx.x];
+    if (p.input_squares) value *= rsqrtf(warp_sum<TILE_ROWS>(squares) / HIDDEN + p.input_epsilon);
+    value = finishes ? value + addend : 0.f;
+
+    if (p.kind == VALUES) {
+        if (finishes) static_cast<T*>(p.output)[at] = narrow(value);
+    } else if (p.kind == GATED) {
+        const f32 up = __shfl_down_sync(ALL_LANES, value, 8);
+        if (finishes && tile_row < 8) static_cast<T*>(p.output)[(at + tile_row) / 2] = narrow(gated_silu(value, up));
+    } else {
+        if (finishes) static_cast<f32*>(p.output)[at] = value;
+        if (p.norm_weight) {
+            if (finishes) p.normed[at] = narrow(value * norm_weight);
+            const f32 part = warp_sum<TILE_ROWS>(value * value);
+            if (finishes && tile_row == 0) p.squares[token * SQUARE_PARTS + blockIdx.x] = part;
+        }
+    }
+}
+
+KERNEL __launch_bounds__(WARPS * 32, 4) product_8(const Product p) { few_token_product<1>(p); }
+KERNEL __launch_bounds__(WARPS * 32, 4) product_16(const Product p) { few_token_product<2>(p); }
+
+// The gated activation after a product that cuBLASLt ran: a thread turns 8 gate and 8 up values into 8 results.
+struct Gate {
+    const uint4* input;
+    uint4* output;
+    u64 count;
+};
+
+KERNEL gate(const Gate p) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    const u64 at = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+    if (at >= p.count) return;
+    const auto both = [](u32 gates, u32 ups) {
+        const float2 gate = widen(gates), up = widen(ups);
+        return T::pair(gated_silu(gate.x, up.x), gated_silu(gate.y, up.y));
+    };
+    const uint4 gates = p.input[2 * at], ups = p.input[2 * at + 1];
+    p.output[at] = make_uint4(both(gates.x, ups.x), both(gates.y, ups.y), both(gates.z, ups.z), both(gates.w, ups.w));
+}

@@ -1,0 +1,222 @@
+//! Products of tokens with a matrix: our fused kernel for a few tokens, cuBLASLt for more.
+
+use super::blas::{Blas, BlasShape};
+use super::{Specialization, TILES, tune};
+use crate::cuda::{Buffer, Device, DeviceLimits, DevicePtr, Kernel, Launch, Module, Result, Source, Stream};
+
+/// The most tokens that the fused kernel takes.
+pub const FEW_TOKENS: usize = 16;
+/// A gated matrix alternates this many gate rows with as many up rows.
+pub const GATE_GROUP: usize = 8;
+
+const WARPS: usize = 8;
+const TILE_ROWS: usize = 16;
+const CHUNK_COLUMNS: usize = 64;
+const MOST_STAGES: usize = 8;
+
+pub(super) fn source(spec: Specialization) -> Source {
+    spec.source("product", &[TILES, include_str!("product.cu")]).define("HIDDEN", spec.hidden)
+}
+
+/// A row-major matrix on the device. Both of its sizes are multiples of 8.
+pub struct Matrix {
+    /// The 16-bit values.
+    pub weights: Buffer<u16>,
+    /// The width of a row.
+    pub columns: usize,
+    /// A value for each row, both in f32 and in the matrix's type, as cuBLASLt wants it in the output's.
+    pub bias: Option<(Buffer<f32>, Buffer<u16>)>,
+}
+
+impl Matrix {
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.weights.len() / self.columns
+    }
+}
+
+/// The rows to multiply.
+#[derive(Clone, Copy)]
+pub struct Input {
+    /// `tokens` rows as wide as the matrix's.
+    pub rows: DevicePtr<u16>,
+    /// How many there are.
+    pub tokens: usize,
+    /// The norm's epsilon, if the rows come from a [`FoldedNorm`] and still lack its scale.
+    pub folded_epsilon: Option<f32>,
+}
+
+/// An RMS norm that one product starts and the next finishes, for at most [`FEW_TOKENS`] tokens.
+#[derive(Clone, Copy)]
+pub struct FoldedNorm {
+    /// The norm's weight.
+    pub weight: DevicePtr<f32>,
+    /// Gets the sums times the weight.
+    pub normed: DevicePtr<u16>,
+}
+
+/// Where a product goes: a row for each token, with a value for each row of the matrix.
+#[derive(Clone, Copy)]
+pub enum Output {
+    /// 16-bit values.
+    Values(DevicePtr<u16>),
+    /// silu(gate) × up, in rows half as wide.
+    Gated {
+        /// The results.
+        values: DevicePtr<u16>,
+        /// Room for the whole product.
+        scratch: DevicePtr<u16>,
+    },
+    /// f32 values.
+    Sums {
+        /// The results.
+        sums: DevicePtr<f32>,
+        /// Whether to add to what `sums` holds.
+        add: bool,
+        /// A norm to start on the results.
+        fold: Option<FoldedNorm>,
+    },
+}
+
+#[derive(Clone, Copy)]
+#[repr(u32)]
+enum OutputKind {
+    Values,
+    Gated,
+    Sums,
+    AddedSums,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct ProductParameters {
+    weights: DevicePtr<u16>,
+    bias: DevicePtr<f32>,
+    input: DevicePtr<u16>,
+    input_squares: DevicePtr<f32>,
+    output: DevicePtr<u8>,
+    norm_weight: DevicePtr<f32>,
+    normed: DevicePtr<u16>,
+    squares: DevicePtr<f32>,
+    input_epsilon: f32,
+    tokens: u32,
+    rows: u32,
+    columns: u32,
+    stages: u32,
+    kind: OutputKind,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct GateParameters {
+    input: DevicePtr<u16>,
+    output: DevicePtr<u16>,
+    count: u64,
+}
+
+/// Runs products on one stream at a time.
+pub struct Products {
+    up_to_8: Kernel,
+    up_to_16: Kernel,
+    gate: Kernel,
+    squares: Buffer<f32>,
+    blas: Blas,
+    limits: DeviceLimits,
+}
+
+impl Products {
+    /// Compiles and loads the kernels, and starts cuBLASLt.
+    pub fn new(device: &Device, spec: Specialization) -> Result<Self> {
+        let module = Module::load(device, &source(spec))?;
+        Ok(Self {
+            up_to_8: module.kernel("product_8")?.favour_shared()?,
+            up_to_16: module.kernel("product_16")?.favour_shared()?,
+            gate: module.kernel("gate")?,
+            squares: Buffer::uninitialized(device, FEW_TOKENS * spec.hidden.div_ceil(TILE_ROWS))?,
+            blas: Blas::new(device, spec.dtype)?,
+            limits: device.limits().clone(),
+        })
+    }
+
+    /// Queues output = input × matrixᵀ + bias.
+    ///
+    /// # Safety
+    /// The arrays must have the documented sizes, and live with the matrix until the product has run.
+    pub unsafe fn run(&mut self, stream: &Stream, matrix: &Matrix, input: Input, output: Output) -> Result<()> {
+        // SAFETY: the caller vouches for the arrays.
+        unsafe {
+            if input.tokens <= FEW_TOKENS {
+                self.run_fused(stream, matrix, input, output)
+            } else {
+                self.run_in_library(stream, matrix, input, output)
+            }
+        }
+    }
+
+    unsafe fn run_fused(&self, stream: &Stream, matrix: &Matrix, input: Input, output: Output) -> Result<()> {
+        let (kind, output, fold) = match output {
+            Output::Values(values) => (OutputKind::Values, values.cast(), None),
+            Output::Gated { values, .. } => (OutputKind::Gated, values.cast(), None),
+            Output::Sums { sums, add: false, fold } => (OutputKind::Sums, sums.cast(), fold),
+            Output::Sums { sums, add: true, fold } => (OutputKind::AddedSums, sums.cast(), fold),
+        };
+        let blocks = matrix.rows().div_ceil(TILE_ROWS);
+        let stage_bytes = WARPS * (TILE_ROWS + input.tokens) * CHUNK_COLUMNS * 2;
+        let stages = (self.ring_bytes(blocks) / stage_bytes)
+            .min(matrix.columns.div_ceil(WARPS * CHUNK_COLUMNS))
+            .clamp(1, MOST_STAGES);
+        let parameters = ProductParameters {
+            weights: matrix.weights.ptr(),
+            bias: matrix.bias.as_ref().map_or(DevicePtr::NULL, |(wide, _)| wide.ptr()),
+            input: input.rows,
+            input_squares: input.folded_epsilon.map_or(DevicePtr::NULL, |_| self.squares.ptr()),
+            output,
+            norm_weight: fold.map_or(DevicePtr::NULL, |fold| fold.weight),
+            normed: fold.map_or(DevicePtr::NULL, |fold| fold.normed),
+            squares: self.squares.ptr(),
+            input_epsilon: input.folded_epsilon.unwrap_or(0.0),
+            tokens: input.tokens as u32,
+            rows: matrix.rows() as u32,
+            columns: matrix.columns as u32,
+            stages: stages as u32,
+            kind,
+        };
+        let kernel = if input.tokens <= 8 { &self.up_to_8 } else { &self.up_to_16 };
+        let launch = Launch::new([blocks, 1, 1], WARPS * 32).shared(stages * stage_bytes).dependent(true);
+        // SAFETY: the struct mirrors the kernel's, and the caller vouches for the arrays.
+        unsafe { kernel.launch(stream, launch, parameters) }
+    }
+
+    /// The shared memory that a block may fill with weights. It leaves room for the next kernel's blocks to start.
+    fn ring_bytes(&self, blocks: usize) -> usize {
+        let kib = if blocks <= self.limits.multiprocessors {
+            tune("RW_ONE", 104)
+        } else if blocks <= 2 * self.limits.multiprocessors {
+            tune("RW_TWO", 72)
+        } else {
+            tune("RW_MANY", 72)
+        };
+        (kib * 1024).min(self.limits.shared_bytes)
+    }
+
+    unsafe fn run_in_library(&mut self, stream: &Stream, matrix: &Matrix, input: Input, output: Output) -> Result<()> {
+        assert!(input.folded_epsilon.is_none() && !matches!(output, Output::Sums { fold: Some(_), .. }));
+        let (target, wide, add) = match output {
+            Output::Values(values) | Output::Gated { scratch: values, .. } => (values.cast(), false, false),
+            Output::Sums { sums, add, .. } => (sums.cast(), true, add),
+        };
+        let bias =
+            matrix.bias.as_ref().map(|(f32s, halves)| if wide { f32s.ptr().cast() } else { halves.ptr().cast() });
+        let shape = BlasShape { tokens: input.tokens, rows: matrix.rows(), columns: matrix.columns, wide };
+        // SAFETY: the caller vouches for the arrays.
+        unsafe { self.blas.multiply(stream, shape, [matrix.weights.ptr(), input.rows], bias, target, add) }?;
+
+        let Output::Gated { values, scratch } = output else { return Ok(()) };
+        let count = input.tokens * matrix.rows() / (2 * GATE_GROUP);
+        let launch = Launch::new([count.div_ceil(256), 1, 1], 256).dependent(true);
+        // SAFETY: the struct mirrors the kernel's, and the caller vouches for the arrays.
+        unsafe {
+            self.gate.launch(stream, launch, GateParameters { input: scratch, output: values, count: count as u64 })
+        }
+    }
+}
