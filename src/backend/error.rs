@@ -2,6 +2,8 @@
 
 use rankwise_kernels::cuda::CudaError;
 
+use crate::comm::CommError;
+
 /// The result of a backend call.
 pub type Result<T> = std::result::Result<T, BackendError>;
 
@@ -11,6 +13,9 @@ pub enum BackendError {
     /// CUDA failed.
     #[error(transparent)]
     Cuda(#[from] CudaError),
+    /// The group of ranks failed.
+    #[error(transparent)]
+    Comm(#[from] CommError),
     /// The backend cannot run this model or plan.
     #[error("{0}")]
     Unsupported(String),

@@ -3,6 +3,7 @@
 use rankwise_kernels::cuda::{DevicePtr, Stream};
 
 use crate::backend::Result;
+use crate::comm::{HostComm, RedOp};
 
 /// Collectives on device memory, ordered on a stream. Every rank makes the same calls in the same order.
 pub trait DeviceCollectives {
@@ -23,4 +24,43 @@ pub trait DeviceCollectives {
     /// # Safety
     /// `values` must hold `len` elements until the stream has passed the call.
     unsafe fn sum(&self, stream: &Stream, values: DevicePtr<f32>, len: usize) -> Result<()>;
+
+    /// Whether a step that uses these collectives can be captured in a graph.
+    fn can_capture(&self) -> bool;
+}
+
+/// Collectives that pass through the host. They wait for the stream, so a graph cannot hold them.
+///
+/// They serve ranks that share a GPU: its processes take turns, so a kernel that waits for a peer wastes its turn.
+pub struct HostStaged(pub HostComm);
+
+impl DeviceCollectives for HostStaged {
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    fn n_ranks(&self) -> usize {
+        self.0.n_ranks()
+    }
+
+    unsafe fn all_gather(&self, stream: &Stream, all: DevicePtr<u8>, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the size.
+        let mine = unsafe { all.at(self.rank() * bytes).read(stream, bytes) }?;
+        let mut gathered = vec![0; bytes * self.n_ranks()];
+        self.0.all_gather_slice(&mine, &mut gathered)?;
+        // SAFETY: as above.
+        Ok(unsafe { all.write(stream, &gathered) }?)
+    }
+
+    unsafe fn sum(&self, stream: &Stream, values: DevicePtr<f32>, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the size.
+        let mut sums = unsafe { values.read(stream, len) }?;
+        self.0.all_reduce(&mut sums, RedOp::Sum)?;
+        // SAFETY: as above.
+        Ok(unsafe { values.write(stream, &sums) }?)
+    }
+
+    fn can_capture(&self) -> bool {
+        self.n_ranks() == 1
+    }
 }

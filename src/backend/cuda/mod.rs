@@ -2,4 +2,4 @@
 
 mod collectives;
 
-pub use collectives::DeviceCollectives;
+pub use collectives::{DeviceCollectives, HostStaged};
