@@ -1,0 +1,51 @@
+//! The command line: one file per subcommand, each of which parses, calls the library and prints.
+
+mod exit;
+mod launch;
+mod logging;
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+
+use self::exit::Status;
+
+/// Runs one language model across many processes, one per GPU.
+#[derive(Parser)]
+#[command(name = "rankwise", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// How much to log: off, error, warn, info, debug or trace [default: warn on the console, info in log files]
+    #[arg(long, global = true, value_name = "LEVEL", env = logging::LEVEL_VARIABLE, display_order = 900)]
+    log_level: Option<LevelFilter>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Launch(launch::Launch),
+    #[command(name = rankwise_launcher::AGENT_SUBCOMMAND, hide = true)]
+    NodeAgent,
+}
+
+/// Runs this process's command line, and reports its error if it has one.
+pub fn main() -> Status {
+    let Cli { command, log_level } = parse(std::env::args_os().collect()).unwrap_or_else(|error| error.exit());
+    logging::init(log_level);
+    let result = match command {
+        Command::Launch(launch) => launch.run(log_level),
+        Command::NodeAgent => rankwise_launcher::run_agent().map(|()| Status::SUCCESS).map_err(Into::into),
+    };
+    result.unwrap_or_else(|error| exit::report(&error))
+}
+
+/// Accepts mpirun's `-np` for `-n`. It is respelled only where clap trips over it, so a program's own `-np` is safe.
+fn parse(mut args: Vec<OsString>) -> Result<Cli, clap::Error> {
+    Cli::try_parse_from(&args).or_else(|error| {
+        let np = args.iter_mut().take_while(|arg| *arg != "--").find(|arg| *arg == "-np").ok_or(error)?;
+        *np = "-n".into();
+        Cli::try_parse_from(args)
+    })
+}
