@@ -51,7 +51,7 @@ impl Cache {
         if self.commit(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        let _lock = self.lock("refs", revision)?;
+        let _lock = self.lock("refs", "the cache's refs")?;
         let (draft, path) = (self.folder.join("ref.incomplete"), self.folder.join("refs").join(revision));
         fs::write(&draft, commit).map_err(HubError::at(&draft))?;
         create(&path, |path| fs::rename(&draft, path))
@@ -105,7 +105,7 @@ impl Cache {
         create(&self.locks.join(format!("{key}.lock")), |path| {
             let file = File::options().create(true).append(true).open(path)?;
             if let Err(TryLockError::WouldBlock) = file.try_lock() {
-                tracing::info!("waiting for another process to fetch {what}");
+                tracing::info!("waiting for another process that is writing {what}");
             }
             file.lock().map(|()| file)
         })
