@@ -27,7 +27,7 @@ WORDS = (
 )
 
 ARGUMENTS = {"city": "Zürich <&> 🦀", "days": 2, "metric": True}
-LIMITS = {"step": 1e-05, "max": 1e16, "min": 2.0, "default": None, "enum": []}
+LIMITS: dict[str, Any] = {"step": 1e-05, "max": 1e16, "min": 2.0, "default": None, "enum": []}
 TOOLS = [{"type": "function", "function": {"name": "sky", "description": 'It\'s "<b>" é🦀\n', "parameters": LIMITS}}]
 CALL = {"id": "call00001", "type": "function", "function": {"name": "sky", "arguments": ARGUMENTS}}
 USER = {"role": "user", "content": " Is the sky <blue>? "}
@@ -127,8 +127,8 @@ def write(path: Path, value: object) -> None:
 
 def render(tokenizer: Any, template: Path, chat: dict[str, Any]) -> dict[str, Any]:
     """A chat with its text and tokens, or with the template's complaint."""
-    chat = {"tools": [], "add_generation_prompt": True, "template_kwargs": {}} | chat
-    arguments = {
+    chat = {"tools": [], "add_generation_prompt": True, "template_kwargs": {}, **chat}
+    arguments: dict[str, Any] = {
         "chat_template": template.read_text(encoding="utf-8"),
         "tools": chat["tools"] or None,
         "add_generation_prompt": chat["add_generation_prompt"],
