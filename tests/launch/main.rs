@@ -1,0 +1,7 @@
+//! The launcher from outside, with shell scripts as ranks.
+
+mod basics;
+mod ending;
+mod harness;
+#[path = "../support/mod.rs"]
+mod support;
