@@ -116,9 +116,8 @@ impl Health {
         self.relay.leave();
     }
 
-    /// Records that `rank` has left, and says whether that is news.
-    pub fn note_left(&self, rank: usize) -> bool {
-        lock(&self.left).insert(rank)
+    pub fn note_left(&self, rank: usize) {
+        lock(&self.left).insert(rank);
     }
 
     pub fn has_left(&self, rank: usize) -> bool {
@@ -137,7 +136,7 @@ impl Health {
     }
 
     /// Answers a probe from a rank that waits for this one.
-    pub fn probed(&self, mut probe: Probe) {
+    pub fn probed(&self, probe: &Probe) {
         let Some(&sender) = probe.path.last() else { return };
         let waits = lock(&self.waits).clone();
         let theirs = probe.waiting;
@@ -152,8 +151,8 @@ impl Health {
             None => Stall::Absent,
             Some(_) if probe.path.contains(&self.rank) => Stall::Deadlocked,
             Some(&waiting) => {
-                probe.path.push(self.rank);
-                return self.relay.probe(waiting.peer, Probe { waiting, ..probe });
+                let path = [&probe.path[..], &[self.rank]].concat();
+                return self.relay.probe(waiting.peer, Probe { path, waiting, overdue: probe.overdue });
             }
         };
         if probe.overdue {
@@ -226,7 +225,7 @@ impl Relay for Threads {
 
     fn probe(&self, rank: usize, probe: Probe) {
         if let Some(peer) = self.all.get().and_then(|all| all[rank].upgrade()) {
-            peer.probed(probe);
+            peer.probed(&probe);
         }
     }
 

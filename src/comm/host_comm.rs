@@ -67,6 +67,10 @@ impl HostComm {
         self.group.world.health.rank
     }
 
+    pub(super) fn local_place(&self) -> (usize, usize) {
+        self.group.world.local
+    }
+
     /// The number of sets of ranks that share memory. The network carries what passes between them.
     pub fn n_nodes(&self) -> usize {
         self.group.placement.nodes.len()

@@ -14,14 +14,17 @@
 //! });
 //! ```
 
-#![allow(dead_code)]
-
 mod call;
 mod error;
 mod group;
 mod health;
 mod host_comm;
+mod id;
+mod join;
 mod level;
+#[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
+mod mpi;
+mod net;
 mod reduce;
 mod shm;
 mod tiers;
@@ -36,6 +39,8 @@ use std::time::Duration;
 pub use error::{Cause, CommError, Stall};
 pub use health::Busy;
 pub use host_comm::HostComm;
+pub use id::{HostGroupId, Transport};
+pub use join::{JoinOptions, Joined, Starter, StarterKind, join};
 pub use reduce::{RedOp, Reducible};
 pub use value::Value;
 

@@ -46,6 +46,21 @@ pub(super) struct Wait<'a> {
 }
 
 impl Wait<'_> {
+    /// The same, for something that is never quick.
+    pub fn asleep(&self) -> Self {
+        Self { pace: Pace::Sleep, ..*self }
+    }
+
+    /// The error for a connection that `peer` has closed. The news of why may be a moment behind.
+    #[cold]
+    pub fn lost(&self, peer: usize) -> CommError {
+        let started = Instant::now();
+        while self.health.check().is_ok() && !self.health.has_left(peer) && started.elapsed() < PROBE_EVERY {
+            std::thread::sleep(NAP / 10);
+        }
+        self.health.check().err().unwrap_or(CommError::left(peer))
+    }
+
     /// Waits for `peer`, a world rank, to send something. In a one-sided call it may take as long as it likes.
     #[inline]
     pub fn for_message(&self, peer: usize, event: &mut impl Event) -> Result<()> {

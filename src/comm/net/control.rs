@@ -1,0 +1,334 @@
+//! The connections over which processes tell each other of failures, apart from their data.
+//!
+//! Every rank has a link to rank 0, which decides which failure came first and repeats it to all. A rank that waits
+//! long for another also links to that one. A link that closes without a goodbye is a death, and one that stops
+//! answering pings is a stall. Each link has a thread, so this goes on while the rank computes.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use nix::poll::PollFlags;
+use serde::{Deserialize, Serialize};
+use socket2::Socket;
+
+use super::door::{self, Door, is_hang_up};
+use super::roster::Card;
+use super::socket::{frame, is_ready, read_frame, send_descriptor, write_all};
+use crate::comm::error::{Cause, CommError, Result, Stall};
+use crate::comm::health::{Health, Probe, Relay};
+use crate::comm::lock;
+use crate::comm::shm::Arena;
+use crate::comm::wait::NAP;
+use crate::comm::world::Lane;
+
+/// How long a rank waits for rank 0 to say which failure came first.
+const VERDICT: Duration = Duration::from_millis(500);
+const PING_EVERY: Duration = Duration::from_secs(1);
+
+/// The first frame on a connection, after the caller's rank.
+#[derive(Serialize, Deserialize)]
+pub enum Purpose {
+    /// A link to rank 0, from a rank that joins.
+    Join(Card),
+    Link,
+    /// To be sent the node's shared memory.
+    Memory,
+    /// To carry the data of the group with this context.
+    Data(u64, Lane),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Notice {
+    Ping,
+    Pong,
+    Goodbye,
+    Failed(CommError),
+    Probe(Probe),
+    Roster(Vec<Card>),
+}
+
+struct Link {
+    peer: usize,
+    socket: Socket,
+    writing: Mutex<()>,
+}
+
+impl Link {
+    /// Skips a peer that has stopped reading. That, like any error here, is for the link's thread to find.
+    fn send(&self, notice: &Notice) {
+        let _writing = lock(&self.writing);
+        if is_ready(&self.socket, PollFlags::POLLOUT, Duration::ZERO) {
+            let _ = frame(notice).and_then(|frame| write_all(&self.socket, &frame));
+        }
+    }
+}
+
+/// What the link threads leave for the rank.
+#[derive(Default)]
+pub struct Inbox {
+    /// On rank 0, the cards of the ranks that have joined.
+    pub cards: HashMap<usize, Card>,
+    /// Data connections by context, lane and caller.
+    pub connections: HashMap<(u64, Lane, usize), Socket>,
+}
+
+/// One process's end of the links.
+pub struct Control {
+    pub rank: usize,
+    pub n_ranks: usize,
+    pub timeout: Duration,
+    pub door: Arc<Door>,
+    pub roster: OnceLock<Vec<Card>>,
+    pub arena: OnceLock<Arc<Arena>>,
+    pub inbox: Mutex<Inbox>,
+    /// Signals a change to the inbox, the roster or the failure.
+    pub changed: Condvar,
+    health: Weak<Health>,
+    failure: Arc<OnceLock<CommError>>,
+    links: Mutex<Vec<Arc<Link>>>,
+    calling: Mutex<HashSet<usize>>,
+}
+
+impl Control {
+    pub fn new(rank: usize, n_ranks: usize, timeout: Duration, door: Arc<Door>) -> (Arc<Self>, Arc<Health>) {
+        let (failure, mut made) = (Arc::new(OnceLock::new()), None);
+        let health = Arc::new_cyclic(|health| {
+            let control = made.insert(Arc::new(Self {
+                rank,
+                n_ranks,
+                timeout,
+                door,
+                roster: OnceLock::new(),
+                arena: OnceLock::new(),
+                inbox: Mutex::default(),
+                changed: Condvar::new(),
+                health: health.clone(),
+                failure: failure.clone(),
+                links: Mutex::default(),
+                calling: Mutex::default(),
+            }));
+            Health::new(rank, timeout, failure, Box::new(control.clone()))
+        });
+        (made.expect("the closure has run"), health)
+    }
+
+    pub fn start_accepting(self: &Arc<Self>) -> Result<()> {
+        let control = self.clone();
+        self.door.open(move |socket| drop(control.serve(socket)))
+    }
+
+    fn serve(&self, socket: Socket) -> io::Result<()> {
+        let (peer, purpose) = read_frame(&socket)?;
+        match purpose {
+            Purpose::Join(card) if self.roster.get().is_none() => {
+                let link = self.add_link(peer, socket);
+                if let Err(error) = self.enroll(peer, card) {
+                    self.announce(error);
+                }
+                self.watch(&link);
+            }
+            Purpose::Join(_) => {
+                let late = CommError::Mismatch(format!("rank {peer} joined a group that was already complete"));
+                write_all(&socket, &frame(&Notice::Failed(late))?)?;
+            }
+            Purpose::Link => self.watch(&self.add_link(peer, socket)),
+            Purpose::Memory => self.arena.get().map_or(Ok(()), |arena| send_descriptor(&socket, arena.as_fd()))?,
+            Purpose::Data(context, lane) => {
+                lock(&self.inbox).connections.insert((context, lane, peer), socket);
+                self.changed.notify_all();
+            }
+        }
+        Ok(())
+    }
+
+    pub fn enroll(&self, rank: usize, card: Card) -> Result<()> {
+        let (ours, theirs) = (self.n_ranks, card.n_ranks);
+        if ours != theirs {
+            return Err(CommError::Mismatch(format!("rank 0 expects {ours} ranks but rank {rank} expects {theirs}")));
+        }
+        let mut inbox = lock(&self.inbox);
+        if inbox.cards.insert(rank, card).is_some() {
+            return Err(CommError::Mismatch(format!("two processes joined as rank {rank}")));
+        }
+        if inbox.cards.len() == ours {
+            self.changed.notify_all();
+        }
+        Ok(())
+    }
+
+    /// Says what a new connection is for.
+    pub fn introduce(&self, socket: Socket, purpose: Purpose) -> io::Result<Socket> {
+        write_all(&socket, &frame(&(self.rank, purpose))?).map(|()| socket)
+    }
+
+    /// Makes a connection that has been introduced a link.
+    pub fn start_link(self: &Arc<Self>, peer: usize, socket: Socket) -> io::Result<()> {
+        let (control, link) = (self.clone(), self.add_link(peer, socket));
+        door::spawn("link", move || control.watch(&link))
+    }
+
+    fn add_link(&self, peer: usize, socket: Socket) -> Arc<Link> {
+        let link = Arc::new(Link { peer, socket, writing: Mutex::new(()) });
+        let mut links = lock(&self.links);
+        if let Some(failure) = self.failure.get() {
+            link.send(&Notice::Failed(failure.clone()));
+        }
+        if self.door.is_closed() {
+            link.send(&Notice::Goodbye);
+        }
+        links.push(link.clone());
+        link
+    }
+
+    fn link_to(&self, peer: usize) -> Option<Arc<Link>> {
+        lock(&self.links).iter().find(|link| link.peer == peer).cloned()
+    }
+
+    pub fn tell_all(&self, notice: &Notice) {
+        let links = lock(&self.links).clone();
+        links.iter().for_each(|link| link.send(notice));
+    }
+
+    fn watch(&self, link: &Arc<Link>) {
+        let outcome = self.listen(link);
+        lock(&self.links).retain(|other| !Arc::ptr_eq(other, link));
+        match outcome {
+            Ok(()) => self.note_left(link.peer),
+            Err(_) if self.door.is_closed() => {}
+            // A rank that leaves while it answers a call has no time to say goodbye. Rank 0 knows the difference.
+            Err(error) if is_hang_up(&error) && self.rank != 0 && link.peer != 0 => self.note_left(link.peer),
+            Err(error) if is_hang_up(&error) => {
+                self.announce(CommError::PeerFailed { rank: link.peer, cause: Cause::Died });
+            }
+            Err(_) => self.decide(self.silent(link.peer)),
+        }
+    }
+
+    /// Serves a link until its peer says goodbye.
+    fn listen(&self, link: &Link) -> io::Result<()> {
+        let tick = PING_EVERY.min(self.timeout / 4);
+        let mut silence = Duration::ZERO;
+        while !self.door.is_closed() {
+            let since = Instant::now();
+            if !is_ready(&link.socket, PollFlags::POLLIN, tick) {
+                // Counted by ticks, so that a job that is suspended as a whole resumes unharmed.
+                silence += since.elapsed().min(tick);
+                if silence > self.timeout {
+                    return Err(io::ErrorKind::TimedOut.into());
+                }
+                link.send(&Notice::Ping);
+                continue;
+            }
+            silence = Duration::ZERO;
+            match read_frame(&link.socket)? {
+                Notice::Ping => link.send(&Notice::Pong),
+                Notice::Pong => {}
+                Notice::Goodbye => break,
+                Notice::Failed(failure) => self.announce(failure),
+                Notice::Probe(probe) => self.health.upgrade().into_iter().for_each(|health| health.probed(&probe)),
+                Notice::Roster(cards) => {
+                    self.roster.get_or_init(|| cards);
+                    self.signal();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn signal(&self) {
+        let _inbox = lock(&self.inbox);
+        self.changed.notify_all();
+    }
+
+    fn note_left(&self, peer: usize) {
+        if let Some(health) = self.health.upgrade() {
+            health.note_left(peer);
+        }
+    }
+
+    pub fn silent(&self, rank: usize) -> CommError {
+        CommError::Timeout { rank, stall: Stall::Silent, after: self.timeout }
+    }
+
+    /// Fails the world, leaving it to rank 0, if that answers, to say which failure was first.
+    fn decide(&self, failure: CommError) {
+        if let Some(link) = self.link_to(0).filter(|_| failure != self.silent(0)) {
+            link.send(&Notice::Failed(failure.clone()));
+            drop(self.changed.wait_timeout_while(lock(&self.inbox), VERDICT, |_| self.failure.get().is_none()));
+        }
+        self.announce(failure);
+    }
+
+    /// Repeats a first failure on every link before recording it, as the rank may exit the moment it sees it.
+    fn announce(&self, failure: CommError) {
+        super::exit::note_failure();
+        let links = lock(&self.links);
+        self.failure.get_or_init(|| {
+            links.iter().for_each(|link| link.send(&Notice::Failed(failure.clone())));
+            failure
+        });
+        drop(links);
+        self.signal();
+    }
+
+    /// Links to a rank in order to probe it, trying for as long as the timeout.
+    fn call_to_probe(self: &Arc<Self>, peer: usize, probe: Probe) {
+        let Some(card) = self.roster.get().and_then(|cards| cards.get(peer)) else { return };
+        let started = Instant::now();
+        while !self.door.is_closed() && self.failure.get().is_none() {
+            let calling =
+                card.address.routes(self.door.address()).and_then(|routes| self.door.call(&card.address, routes));
+            let socket = calling.map_err(io::Error::other).and_then(|calling| calling.finish());
+            match socket.and_then(|socket| self.start_link(peer, self.introduce(socket, Purpose::Link)?)) {
+                Ok(()) => return self.probe(peer, probe),
+                Err(error) if is_hang_up(&error) => return self.note_left(peer),
+                Err(_) if started.elapsed() >= self.timeout => return self.decide(self.silent(peer)),
+                Err(_) => std::thread::sleep(10 * NAP),
+            }
+        }
+    }
+
+    /// Says goodbye, and ends the threads.
+    pub fn close(&self) {
+        let links = lock(&self.links);
+        if self.door.close() {
+            for link in links.iter() {
+                link.send(&Notice::Goodbye);
+                let _ = link.socket.shutdown(Shutdown::Both);
+            }
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
+    }
+}
+
+impl Relay for Arc<Control> {
+    fn fail(&self, failure: CommError) {
+        self.decide(failure);
+    }
+
+    fn probe(&self, rank: usize, probe: Probe) {
+        if let Some(link) = self.link_to(rank) {
+            link.send(&Notice::Probe(probe));
+        } else if lock(&self.calling).insert(rank) {
+            let control = self.clone();
+            let call = move || {
+                control.call_to_probe(rank, probe);
+                lock(&control.calling).remove(&rank);
+            };
+            if door::spawn("probe", call).is_err() {
+                lock(&self.calling).remove(&rank);
+            }
+        }
+    }
+
+    fn leave(&self) {
+        self.close();
+    }
+}
