@@ -38,8 +38,10 @@ pub enum Cause {
     Finished(u8),
     /// It asked for the job to be aborted with this status, as `MPI_Abort` does.
     Aborted(u8),
-    /// It exited with status 0 while other ranks depended on it.
+    /// It exited with status 0 while other ranks were in a PMI-1 barrier.
     Deserted,
+    /// It exited with status 0 in the middle of its PMI-1 session, as a program that skips `MPI_Finalize` does.
+    Unfinalized,
 }
 
 impl Cause {
@@ -50,7 +52,7 @@ impl Cause {
                 status
             }
             Self::Killed(signal) => 128 + signal as u8,
-            Self::Panicked(_) | Self::LostPeer(_) | Self::Deserted => 1,
+            Self::Panicked(_) | Self::LostPeer(_) | Self::Deserted | Self::Unfinalized => 1,
         }
     }
 
@@ -77,6 +79,9 @@ impl fmt::Display for Cause {
             Self::Finished(status) => write!(f, "finished with status {status}"),
             Self::Aborted(status) => write!(f, "aborted the job with status {status}"),
             Self::Deserted => write!(f, "exited with status 0 while other ranks were waiting for it"),
+            Self::Unfinalized => {
+                write!(f, "exited with status 0 without calling MPI_Finalize or ending its PMI session")
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A request is one line of `key=value` pairs, and gets one such line in reply.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::Cause;
 
@@ -20,6 +20,8 @@ pub struct Server {
     n_ranks: usize,
     values: HashMap<String, String>,
     in_barrier: Vec<usize>,
+    /// The ranks between `init` and `finalize`.
+    in_session: HashSet<usize>,
     exited: Vec<usize>,
 }
 
@@ -37,6 +39,7 @@ impl Server {
             n_ranks: ranks_per_node.iter().sum(),
             values: HashMap::from([("PMI_process_mapping".into(), mapping + ")")]),
             in_barrier: Vec::new(),
+            in_session: HashSet::new(),
             exited: Vec::new(),
         }
     }
@@ -47,10 +50,11 @@ impl Server {
         let (pairs, value) = request.split_once(" value=").map_or((request, None), |(pairs, it)| (pairs, Some(it)));
         let field = |name| pairs.split_whitespace().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
         let reply = match field("cmd").or(field("mcmd")).unwrap_or_default() {
-            "init" => {
-                let rc = if field("pmi_version") == Some("1") { 0 } else { -1 };
-                format!("response_to_init pmi_version=1 pmi_subversion=1 rc={rc}")
+            "init" if field("pmi_version") == Some("1") => {
+                self.in_session.insert(rank);
+                "response_to_init pmi_version=1 pmi_subversion=1 rc=0".into()
             }
+            "init" => "response_to_init pmi_version=1 pmi_subversion=1 rc=-1".into(),
             "get_maxes" => format!("maxes rc=0 kvsname_max={MAX_NAME} keylen_max={MAX_KEY} vallen_max={MAX_VALUE}"),
             "get_appnum" => "appnum rc=0 appnum=0".into(),
             "get_universe_size" => format!("universe_size rc=0 size={}", self.n_ranks),
@@ -67,7 +71,10 @@ impl Server {
                 None => "get_result rc=-1 msg=key_not_found value=unknown".into(),
             },
             "barrier_in" => return Ok(self.enter_barrier(rank)),
-            "finalize" => "finalize_ack rc=0".into(),
+            "finalize" => {
+                self.in_session.remove(&rank);
+                "finalize_ack rc=0".into()
+            }
             "abort" => {
                 let code = field("exitcode").and_then(|code| code.parse::<i32>().ok());
                 return Err(Cause::Aborted(code.map_or(1, |code| code as u8).max(1)));
@@ -90,9 +97,14 @@ impl Server {
         self.in_barrier.drain(..).map(|rank| (rank, "cmd=barrier_out rc=0\n".into())).collect()
     }
 
-    /// Notes that a rank has exited with status 0.
-    pub fn exit(&mut self, rank: usize) {
+    /// Notes that a rank has exited with status 0. That is a failure if others may go on to wait for it in MPI.
+    pub fn exit(&mut self, rank: usize) -> Result<(), Cause> {
         self.exited.push(rank);
+        if self.in_session.contains(&rank) && self.exited.len() < self.n_ranks {
+            Err(Cause::Unfinalized)
+        } else {
+            Ok(())
+        }
     }
 
     /// A rank that has exited and so keeps others in the barrier for ever.
@@ -130,7 +142,7 @@ mod tests {
             let released: Vec<_> = server.handle(1, "cmd=barrier_in").unwrap().into_iter().map(|it| it.0).collect();
             assert_eq!(released, [2, 0, 1]);
         }
-        server.exit(1);
+        server.exit(1).unwrap();
         assert_eq!(server.deserter(), None);
         server.handle(0, "cmd=barrier_in").unwrap();
         assert_eq!(server.deserter(), Some(1));

@@ -135,7 +135,9 @@ impl Supervisor<'_> {
     }
 
     fn succeed(&mut self, rank: usize) {
-        self.pmi.exit(rank);
+        if let Err(cause) = self.pmi.exit(rank) {
+            self.node.send(&Order::Fail { rank, cause });
+        }
         self.check_barrier();
         if self.interrupt.is_some() && self.job.console == Console::Leader && rank == 0 {
             self.node.end();

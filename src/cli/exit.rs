@@ -1,9 +1,10 @@
 //! Exit statuses, and the one place where an error reaches the user.
 
+use std::fmt::Display;
 use std::io::Write;
 use std::process::ExitCode;
 
-use rankwise_launcher::{Cause, Outcome, Reporter};
+use rankwise_launcher::Outcome;
 
 /// The process's exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +20,11 @@ impl Status {
     /// A file of requests was interrupted.
     #[allow(dead_code)]
     pub const INTERRUPTED: Self = Self(75);
+
+    /// The status that `error` calls for.
+    pub fn of_error(error: &anyhow::Error) -> Self {
+        if error.is::<Usage>() { Self::USAGE } else { Self::FAILURE }
+    }
 }
 
 impl From<Status> for ExitCode {
@@ -34,22 +40,19 @@ pub struct Usage(pub String);
 
 /// Tells the user of an error, and returns the status to exit with.
 pub fn report(error: &anyhow::Error) -> Status {
-    tell(format!("{error:#}"), if error.is::<Usage>() { Status::USAGE } else { Status::FAILURE })
+    tell(error, Status::of_error(error))
 }
 
 /// Tells the user why a job failed, if it did, and returns its status.
 pub fn report_job(outcome: Outcome) -> Status {
     match outcome {
         Outcome::Ended(status) => Status(status),
-        Outcome::Failed(failure) => tell(failure.to_string(), Status(failure.cause.status())),
+        Outcome::Failed(failure) => tell(&failure, Status(failure.cause.status())),
     }
 }
 
-/// A rank leaves the telling to its launcher, which prints only the job's first cause.
-fn tell(message: String, status: Status) -> Status {
-    match Reporter::get() {
-        Some(launcher) => launcher.end_job(Cause::Error { status: status.0, message }),
-        None => drop(writeln!(std::io::stderr(), "error: {message}")),
-    }
+fn tell(message: impl Display, status: Status) -> Status {
+    // One write, so that other ranks' lines cannot cut in.
+    let _ = std::io::stderr().write_all(format!("error: {message:#}\n").as_bytes());
     status
 }

@@ -3,6 +3,8 @@
 mod exit;
 mod launch;
 mod logging;
+#[allow(dead_code)]
+mod ranks;
 
 use std::ffi::OsString;
 

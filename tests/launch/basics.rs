@@ -109,7 +109,7 @@ fn the_master_port_can_be_listened_on() {
 #[test]
 fn more_ranks_than_the_soft_limit_on_files_allows_run_under_that_limit() {
     let sandbox = Sandbox::new();
-    let nested = r#"ulimit -Sn 32; unset RANKWISE_REPORT; "$1" launch -n 40 sh -c 'ulimit -n'"#;
+    let nested = r#"ulimit -Sn 32; "$1" launch -n 40 sh -c 'ulimit -n'"#;
     let job = run(sandbox.script(1, nested).arg(crate::support::binary()));
     assert_eq!(job.stdout.lines().filter(|line| line.ends_with("] 32")).count(), 40, "{job:?}");
 }

@@ -93,6 +93,14 @@ fn a_rank_that_never_comes_to_a_pmi_barrier_is_named() {
 }
 
 #[test]
+fn a_rank_that_exits_without_finalizing_is_named() {
+    let script = "pmi 'cmd=init pmi_version=1 pmi_subversion=1'; ((RANK == 1)) || exec sleep 600";
+    let job = run(&mut Sandbox::new().script(2, script));
+    assert!(job.stderr.starts_with("error: rank 1 on ") && job.stderr.contains("MPI_Finalize"), "{job:?}");
+    assert_eq!(job.status, Some(1));
+}
+
+#[test]
 fn a_pmi_abort_ends_the_job_with_its_status() {
     let job = run(&mut Sandbox::new().script(2, "((RANK == 1)) && pmi 'cmd=abort exitcode=9'; exec sleep 600"));
     assert!(job.status == Some(9) && job.stderr.contains("aborted the job"), "{job:?}");

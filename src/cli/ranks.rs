@@ -1,0 +1,130 @@
+//! The rank options, and the one way in which a command comes to run as ranks.
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::Args;
+use rankwise::comm::{self, CommError, HostComm, JoinOptions, Joined, Starter, StarterKind, Transport};
+use rankwise_launcher::{Cause, Console, Reporter};
+
+use super::exit::{self, Status, Usage};
+use super::launch::{JobOptions, RANKS};
+
+// The options of every command that runs as ranks.
+#[derive(Args, Clone, Debug)]
+pub struct RankOptions {
+    #[command(flatten)]
+    job: JobOptions,
+
+    /// What carries data between the ranks
+    #[arg(long, value_name = "TRANSPORT", default_value_t, help_heading = RANKS)]
+    #[arg(value_parser = clap::builder::EnumValueParser::<Transport>::new())]
+    pub comm: Transport,
+
+    /// How long a rank may keep the others waiting [default: 300]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = RANKS)]
+    comm_timeout: Option<Duration>,
+}
+
+/// The part of a job that this process runs.
+pub enum Ranks {
+    /// One rank of a group of processes. Only rank 0 prints results.
+    Joined(Joined),
+    /// All of them: this many, as threads.
+    InProcess(usize),
+}
+
+impl RankOptions {
+    /// How long a rank may keep the others waiting.
+    pub fn timeout(&self) -> Duration {
+        self.comm_timeout.unwrap_or(comm::DEFAULT_TIMEOUT)
+    }
+
+    /// Runs `work` on every rank, and returns rank 0's status. However many ranks fail, the user gets one message.
+    ///
+    /// This process is either one rank of a job, or the whole job, or the launcher of copies of its own command
+    /// line, in which case `work` runs only in those. Call it before starting any thread or reading standard input.
+    pub fn run(&self, work: impl FnOnce(Ranks) -> anyhow::Result<Status>) -> anyhow::Result<Status> {
+        if let Some(starter) = Starter::detect()?.filter(|starter| starter.n_ranks > 1) {
+            return Ok(self.run_as_rank(&starter, work));
+        }
+        let n_ranks = self.job.n_ranks.unwrap_or(1);
+        let n_processes = if self.comm == Transport::Thread { 1 } else { n_ranks };
+        // Variables and log files are the launcher's to provide, even for one process.
+        if n_processes > 1 || (self.needs_launcher() && Reporter::get().is_none()) {
+            return self.launch(n_processes);
+        }
+        Ok(conclude(work(Ranks::InProcess(n_ranks)), None))
+    }
+
+    fn needs_launcher(&self) -> bool {
+        self.job.log_dir.is_some() || !self.job.variables.is_empty()
+    }
+
+    fn launch(&self, n_processes: usize) -> anyhow::Result<Status> {
+        let program = std::env::current_exe().context("cannot find this executable")?;
+        let mut job = self.job.job(program.into(), std::env::args_os().skip(1).collect(), Console::Leader);
+        job.n_ranks = n_processes;
+        Ok(exit::report_job(job.run()?))
+    }
+
+    fn run_as_rank(&self, starter: &Starter, work: impl FnOnce(Ranks) -> anyhow::Result<Status>) -> Status {
+        let joined = match self.join(starter) {
+            Ok(joined) => joined,
+            Err(error) => return conclude(Err(error), None),
+        };
+        // The group outlives `work`, so that no rank sees this one leave before it has said why.
+        let group = joined.comm.clone();
+        let result = work(Ranks::Joined(joined));
+        conclude(result.map(|status| if group.rank() == 0 { status } else { Status::SUCCESS }), Some(&group))
+    }
+
+    fn join(&self, starter: &Starter) -> anyhow::Result<Joined> {
+        if let Some(asked) = self.job.n_ranks.filter(|&asked| asked != starter.n_ranks) {
+            let started = starter.n_ranks;
+            return Err(Usage(format!("-n is {asked}, but {started} ranks have been started: leave -n out")).into());
+        }
+        if self.needs_launcher() && starter.kind != StarterKind::Rankwise && starter.rank == 0 {
+            tracing::warn!("-x and --log-dir have no effect on ranks that another launcher has started");
+        }
+        let options = JoinOptions { transport: self.comm, timeout: self.timeout(), ..JoinOptions::default() };
+        comm::join(&options)?.context("this process was not started as a rank")
+    }
+}
+
+/// Reports how this process's work ended: to our launcher, which picks the first cause, or else to the user.
+fn conclude(result: anyhow::Result<Status>, group: Option<&HostComm>) -> Status {
+    let status = result.as_ref().map_or_else(Status::of_error, |status| *status);
+    let lost_peer = result.as_ref().err().and_then(|error| peer_failure(error, group));
+    if let Some(launcher) = Reporter::get() {
+        let _ = std::io::stdout().flush();
+        match (result, lost_peer) {
+            (Ok(Status::SUCCESS), _) => {}
+            (Ok(_), _) => launcher.end_job(Cause::Finished(status.0)),
+            (Err(_), Some(peer)) => launcher.end_job(Cause::LostPeer(peer.to_string())),
+            (Err(error), None) => launcher.end_job(Cause::Error { status: status.0, message: format!("{error:#}") }),
+        }
+    } else if let Err(error) = result {
+        if let Some(group) = group {
+            group.abort(format_args!("{error:#}"));
+        }
+        // A rank that aborted or panicked before this one has spoken for the job.
+        match group.and_then(|group| group.check().err()) {
+            Some(CommError::PeerFailed { cause: comm::Cause::Aborted(_) | comm::Cause::Panicked, .. }) => {}
+            _ => _ = exit::report(&error),
+        }
+    }
+    status
+}
+
+/// The failure of another rank that `error` only echoes. The group knows of it even if `error` has lost its type.
+fn peer_failure(error: &anyhow::Error, group: Option<&HostComm>) -> Option<CommError> {
+    let causes = error.chain().filter_map(|cause| cause.downcast_ref::<CommError>().cloned());
+    causes.chain(group.and_then(|group| group.check().err())).find(CommError::is_peer_failure)
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=1e9).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds from 0.001 to 1e9")
+}
