@@ -1,5 +1,6 @@
 //! What a sequence asks of the sampler, and what it gets back.
 
+use rankwise_kernels::sampler::mix_seed;
 use serde::{Deserialize, Serialize};
 
 use crate::Token;
@@ -58,6 +59,12 @@ impl SamplingParams {
     pub fn has_penalties(&self) -> bool {
         self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
     }
+}
+
+/// The seed of choice or file line `index` under `base`. Its noise is unrelated to that of any other pair.
+pub fn derive_seed(base: u64, index: u64) -> u64 {
+    // Positions take the low indices of a seed's stream.
+    mix_seed(base, !index)
 }
 
 /// What a sampler needs to take a sequence up, at its start or after a preemption.

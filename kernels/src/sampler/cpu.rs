@@ -1,0 +1,194 @@
+//! The passes over one row of one rank's logits, on the CPU.
+//!
+//! Each works on blocks of logits with loops that the compiler vectorizes, and skips the blocks whose best logit
+//! shows that they cannot matter.
+
+use std::collections::BTreeMap;
+
+use super::math::order;
+use super::{Bias, Contender, Key, Mention, Noise, Passes, Prefix, RADIX_BINS, Rule, weight};
+use crate::topk::Selector;
+
+const BLOCK: usize = 128;
+
+/// Runs `pass`, which must be inlined, with the widest vectors that the processor has.
+fn vectorized<T>(pass: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx512f,avx512dq,avx512vl,avx512bw")]
+        fn avx512<T>(pass: impl FnOnce() -> T) -> T {
+            pass()
+        }
+        #[target_feature(enable = "avx2,fma")]
+        fn avx2<T>(pass: impl FnOnce() -> T) -> T {
+            pass()
+        }
+        use std::is_x86_feature_detected as has;
+        if has!("avx512f") && has!("avx512dq") && has!("avx512vl") && has!("avx512bw") {
+            // SAFETY: the processor has the features.
+            return unsafe { avx512(pass) };
+        }
+        if has!("avx2") && has!("fma") {
+            // SAFETY: the processor has the features.
+            return unsafe { avx2(pass) };
+        }
+    }
+    pass()
+}
+
+/// One rank's part of a row.
+#[derive(Clone, Copy, Debug)]
+pub struct Shard<'a> {
+    /// The logits.
+    pub logits: &'a [f32],
+    /// The token of the first.
+    pub first_token: u32,
+}
+
+impl Shard<'_> {
+    /// The logit of `token`, if this rank has it.
+    pub fn logit(self, token: u32) -> Option<f32> {
+        self.logits.get(token.checked_sub(self.first_token)? as usize).copied()
+    }
+
+    /// Appends `k` keys to `list`: the best tokens above −∞, best first, then [`Key::NONE`]. A NaN makes them all
+    /// [`Key::FAILED`].
+    pub fn shortlist(self, selector: &mut Selector, k: usize, list: &mut Vec<Key>) {
+        let end = list.len() + k;
+        if vectorized(
+            #[inline(always)]
+            || self.logits.iter().fold(false, |any, logit| any | logit.is_nan()),
+        ) {
+            return list.resize(end, Key::FAILED);
+        }
+        let best = selector.select(self.logits, k, true).filter(|&column| self.logits[column] > f32::NEG_INFINITY);
+        list.extend(best.map(|column| Key::new(self.logits[column], self.first_token + column as u32)));
+        list.resize(end, Key::NONE);
+    }
+
+    /// The contenders among these tokens and `best`, the best token of the whole row; best score first. A rule
+    /// that needs no tally gets the first alone.
+    pub fn race(self, rule: &Rule, noise: Noise, best: Key) -> Vec<Contender> {
+        let max = best.value();
+        let contender = |logit, score| Contender { logit, score: Key::new(score, logit.token()) };
+        let mut contenders = vec![contender(best, rule.score(max, max, noise.gumbel(best.token())))];
+        let room = if rule.passes() == Passes::Race { 1 } else { usize::MAX };
+        self.for_each_block(
+            #[inline(always)]
+            |block, first_token, first| {
+                // A contender that is ahead of the whole block sets a score to beat.
+                let rival = contenders.iter().find(|it| room == 1 || it.logit >= first);
+                let bar = rival.map_or(f32::MIN, |it| it.score.value());
+                let scaled = rule.scaled(first.value(), max);
+                if scaled < rule.floor || scaled + Noise::CEILING < bar {
+                    return;
+                }
+                let mut scores = [0.0; BLOCK];
+                for (i, score) in scores.iter_mut().enumerate() {
+                    *score = rule.score(block[i], max, noise.gumbel(first_token.wrapping_add(i as u32)));
+                }
+                if scores.iter().fold(false, |any, &score| any | (score >= bar)) {
+                    for i in (0..BLOCK).filter(|&i| scores[i] >= bar) {
+                        enter(&mut contenders, contender(Key::new(block[i], first_token + i as u32), scores[i]));
+                        contenders.truncate(room);
+                    }
+                }
+            },
+        );
+        contenders
+    }
+
+    /// The tokens here that are ahead of each of `marks`.
+    pub fn tally(self, max: f32, inverse_temperature: f32, marks: &[Key]) -> Vec<Prefix> {
+        let mut sums = vec![Prefix::default(); marks.len()];
+        self.for_each_block(
+            #[inline(always)]
+            |block, first_token, first| {
+                let mut weights = [0; BLOCK];
+                for (i, it) in weights.iter_mut().enumerate() {
+                    *it = weight(block[i], max, inverse_temperature);
+                }
+                for (mark, ahead) in marks.iter().zip(&mut sums).filter(|(mark, _)| **mark < first) {
+                    let (value, token) = (mark.value(), mark.token());
+                    let (mut count, mut mass) = (0u32, 0u64);
+                    for i in 0..BLOCK {
+                        let is_earlier = first_token.wrapping_add(i as u32) < token;
+                        let is_ahead = (block[i] > value) | (block[i] == value) & is_earlier;
+                        count = count.wrapping_add(is_ahead.into());
+                        mass = mass.wrapping_add(if is_ahead { weights[i] } else { 0 });
+                    }
+                    *ahead = Prefix { count: ahead.count + u64::from(count), mass: ahead.mass + mass };
+                }
+            },
+        );
+        sums
+    }
+
+    /// Counts the logits whose order starts with the `round` bytes of `prefix`, by their next byte.
+    pub fn histogram(self, round: u32, prefix: u32) -> [u64; RADIX_BINS] {
+        let mut bins = [0; RADIX_BINS];
+        let shift = 24 - 8 * round;
+        self.for_each_block(
+            #[inline(always)]
+            |block, _, _| {
+                let bin = |&logit: &f32| (order(logit) >> shift).wrapping_sub(prefix << 8) as usize;
+                if block.iter().fold(false, |any, logit| any | (bin(logit) < RADIX_BINS)) {
+                    block.iter().map(bin).filter(|&bin| bin < RADIX_BINS).for_each(|bin| bins[bin] += 1);
+                }
+            },
+        );
+        bins
+    }
+
+    /// Calls `visit` with each block, padded with −∞; its first token; and a key that none of its own is ahead of.
+    #[inline(always)]
+    fn for_each_block(self, mut visit: impl FnMut(&[f32; BLOCK], u32, Key)) {
+        let (blocks, rest) = self.logits.as_chunks();
+        let mut last = [f32::NEG_INFINITY; BLOCK];
+        last[..rest.len()].copy_from_slice(rest);
+        vectorized(
+            #[inline(always)]
+            || {
+                for (block, first_token) in blocks.iter().chain([&last]).zip((self.first_token..).step_by(BLOCK)) {
+                    let top = block.iter().fold(0, |top, &logit| top.max(order(logit)));
+                    visit(block, first_token, Key::new(Key::first_of(top).value(), first_token));
+                }
+            },
+        );
+    }
+}
+
+/// The best `k` of the ranks' shortlists, best first, without the unused places.
+pub fn merge(mut keys: Vec<Key>, k: usize) -> Vec<Key> {
+    keys.retain(|&key| key != Key::NONE);
+    keys.sort_by(|a, b| b.cmp(a));
+    keys.truncate(k);
+    keys
+}
+
+/// The contenders of a row among those of its parts, best score first.
+pub fn unite(parts: &[Contender]) -> Vec<Contender> {
+    let mut contenders = Vec::new();
+    parts.iter().for_each(|&it| enter(&mut contenders, it));
+    contenders
+}
+
+/// Adds `new` to `contenders`, which are ordered best score first, unless one of them is ahead of it and outscores it.
+fn enter(contenders: &mut Vec<Contender>, new: Contender) {
+    let beats = |a: &Contender, b: &Contender| a.logit >= b.logit && a.score >= b.score;
+    if !contenders.iter().any(|it| beats(it, &new)) {
+        contenders.retain(|it| !beats(&new, it));
+        contenders.insert(contenders.partition_point(|it| it.score > new.score), new);
+    }
+}
+
+/// Applies a sequence's biases, penalties and mask to its logits for `position`.
+pub fn edit(logits: &mut [f32], rule: &Rule, biases: &[Bias], mentions: &BTreeMap<u32, Mention>, position: u32) {
+    for bias in biases {
+        let logit = &mut logits[bias.column as usize];
+        *logit = if position < bias.held_until && !logit.is_nan() { f32::NEG_INFINITY } else { *logit + bias.add };
+    }
+    for (&column, &mention) in mentions {
+        logits[column as usize] = rule.penalize(logits[column as usize], mention);
+    }
+}
