@@ -22,3 +22,10 @@ fn top_k_compiles() {
         }
     }
 }
+
+#[test]
+fn the_sampler_compiles() {
+    for target in Target::SUPPORTED {
+        compile(&rankwise_kernels::sampler::gpu::kernel_source(), target);
+    }
+}

@@ -8,6 +8,7 @@
 //!   dozen. One pass finds them, and a second sums the tokens and the mass ahead of each, which tells the kept ones.
 
 pub mod cpu;
+pub mod gpu;
 mod math;
 mod rule;
 

@@ -1,5 +1,7 @@
 //! The CUDA backend.
 
 mod collectives;
+mod sampler;
 
 pub use collectives::{DeviceCollectives, HostStaged};
+pub use sampler::{DeviceSampler, SampleRow, SamplerPlan};
