@@ -3,11 +3,13 @@
 //! A task is one panel times a band of tiles. The panel stays in cache while the tiles pass, and the next one is
 //! prefetched meanwhile, so the weights stream from memory without a pause at any batch size.
 
+use std::ops::Range;
+
 use super::disjoint::Disjoint;
 use super::matrix::Matrix;
 use super::memory::Floats;
 use super::operand::{Operand, Writer};
-use super::simd::{LANES, Lanes, Simd, with_simd};
+use super::simd::{LANES, Lanes, Simd, prefetch, with_simd};
 use super::tile::{self, Ahead, MAX_ROWS, Strips};
 use super::{Cpu, block};
 
@@ -57,10 +59,11 @@ impl Cpu {
             let lead = if tiles.len() == 1 { LEAD } else { panel_words };
             let mut sums = Sums([[0.0; LANES]; 2 * MAX_ROWS]);
             for (pass, tile) in tiles.clone().enumerate() {
-                let ahead = Ahead { from: words.as_ptr().wrapping_add(lead + pass * panel_words / tiles.len()), pace };
+                let ahead = Ahead { starts: &[lead + pass * panel_words / tiles.len()], pace };
                 let strips =
                     Strips { words, dtype: matrix.dtype, starts: [0, block], stride: 2 * block, order: None, ahead };
                 let tile = input.tile(tile);
+                output.prefetch(matrix, panel, tile.rows.clone());
                 tile::multiply(set, &tile, &strips, &mut sums.0, 2);
                 let sums = &sums.0.as_chunks().0[..tile.rows.len()];
                 // SAFETY: no other task has this panel and this tile.
@@ -71,6 +74,17 @@ impl Cpu {
 }
 
 impl Output<'_> {
+    /// Starts loading what [`finish`](Self::finish) will write, which is a line or two of each row.
+    #[inline(always)]
+    fn prefetch(&self, matrix: &Matrix, panel: usize, rows: Range<usize>) {
+        if let Self::Store(out) | Self::Add(out) = self {
+            for at in rows.map(|row| row * matrix.outputs() + panel * 2 * LANES) {
+                prefetch(out.address(at));
+                prefetch(out.address(at + LANES));
+            }
+        }
+    }
+
     /// Writes the sums of one panel for the tile that starts at `first_row`.
     ///
     /// # Safety
@@ -78,25 +92,26 @@ impl Output<'_> {
     #[inline(always)]
     unsafe fn finish<S: Simd>(&self, s: S, matrix: &Matrix, panel: usize, first_row: usize, sums: &[[Lanes; 2]]) {
         let bias = matrix.bias.get(panel).unwrap_or(&[[0.0; LANES]; 2]);
-        let (width, column) = (matrix.outputs(), panel * 2 * LANES);
-        for (row, sums) in (first_row..).zip(sums) {
-            let sums = [s.add(s.load(&sums[0]), s.load(&bias[0])), s.add(s.load(&sums[1]), s.load(&bias[1]))];
-            match self {
-                Self::Store(out) | Self::Add(out) => {
-                    // SAFETY: these are the panel's columns of one of the rows.
-                    let out = unsafe { out.slice(row * width + column, (width - column).min(2 * LANES)) };
-                    for (out, sum) in out.chunks_mut(LANES).zip(sums) {
-                        s.store_up_to(
-                            if matches!(self, Self::Add(_)) { s.add(s.load_up_to(out), sum) } else { sum },
-                            out,
-                        );
+        let bias = [s.load(&bias[0]), s.load(&bias[1])];
+        match self {
+            Self::Store(out) | Self::Add(out) => {
+                let (width, column, adds) = (matrix.outputs(), panel * 2 * LANES, matches!(self, Self::Add(_)));
+                for strip in 0..(width - column).div_ceil(LANES).min(2) {
+                    let column = column + strip * LANES;
+                    for (row, sums) in (first_row..).zip(sums) {
+                        // SAFETY: these are some of the panel's columns in one of the rows.
+                        let out = unsafe { out.slice(row * width + column, LANES.min(width - column)) };
+                        let sum = s.add(s.load(&sums[strip]), bias[strip]);
+                        s.store_up_to(if adds { s.add(s.load_up_to(out), sum) } else { sum }, out);
                     }
                 }
-                Self::Gated(out) => {
-                    let [gate, up] = sums;
+            }
+            Self::Gated(out) => {
+                for (row, [gate, up]) in out.tile_rows(first_row).zip(sums) {
+                    let (gate, up) = (s.add(s.load(gate), bias[0]), s.add(s.load(up), bias[1]));
                     let silu = s.div(gate, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), gate))));
                     // SAFETY: a gated panel's columns are the segment of the same number.
-                    unsafe { out.store(s, out.row(row), panel, s.mul(silu, up)) };
+                    unsafe { out.store(s, row, panel, s.mul(silu, up)) };
                 }
             }
         }

@@ -19,14 +19,17 @@ pub(crate) struct Strips<'a> {
     pub(crate) starts: [usize; 2],
     pub(crate) stride: usize,
     pub(crate) order: Option<&'a [u32]>,
-    pub(crate) ahead: Ahead,
+    pub(crate) ahead: Ahead<'a>,
 }
 
-/// Memory to prefetch while multiplying.
+/// What to prefetch while multiplying, in words from the start of the strips' memory, and possibly past its end.
+///
+/// Spread through the loop, prefetches overlap with the arithmetic. In a burst they would hold it up.
 #[derive(Clone, Copy)]
-pub(crate) struct Ahead {
-    pub(crate) from: *const f32,
-    /// The words to cover for each cache line of the strips.
+pub(crate) struct Ahead<'a> {
+    /// Where each segment's prefetches start. A segment without an entry carries on from the one before.
+    pub(crate) starts: &'a [usize],
+    /// The words to advance for each cache line of the strips that is read.
     pub(crate) pace: usize,
 }
 
@@ -99,8 +102,8 @@ impl Product<'_> {
         let lines = block::words(if FORMAT == format::F32 { DType::F32 } else { DType::Bf16 }) / LANES;
         // A line holds two depths in the 16-bit types, which only the dot-product instruction takes at once.
         let passes = row_words / lines;
-        let pace = strips.ahead.pace;
-        let mut ahead = strips.ahead.from.wrapping_add(first * tile.segments * lines * pace);
+        let Ahead { starts, pace } = strips.ahead;
+        let mut ahead = strips.words.as_ptr();
 
         let mut sums = [[s.splat(0.0); WIDTH]; ROWS];
         for segment in 0..tile.segments {
@@ -110,11 +113,14 @@ impl Product<'_> {
             for strip in 0..WIDTH {
                 blocks[strip] = strips.words[strips.starts[first + strip] + offset..][..lines * LANES].as_chunks().0;
             }
+            if let Some(start) = starts.get(segment) {
+                ahead = strips.words.as_ptr().wrapping_add(*start);
+            }
             for line in 0..lines {
-                for _ in 0..WIDTH {
-                    prefetch(ahead);
-                    ahead = ahead.wrapping_add(pace);
+                for strip in first..first + WIDTH {
+                    prefetch(ahead.wrapping_add(strip * pace));
                 }
+                ahead = ahead.wrapping_add(2 * pace);
                 for pass in 0..passes {
                     let mut weights = [s.splat(0.0); WIDTH];
                     for strip in 0..WIDTH {

@@ -1,8 +1,10 @@
 //! The paged KV cache.
 //!
-//! A page holds every layer and head of 16 tokens in one run of memory, so only the pages in use are ever backed. One
-//! head's part, a *cell*, is its keys and then its values, both as blocks that the tile kernel multiplies in place:
-//! keys with the tokens as columns, values with the tokens as the depth.
+//! One head's part of a page in one layer, a *cell*, is its keys and then its values, both as blocks that the tile
+//! kernel multiplies in place: keys with the tokens as columns, values with the tokens as the depth.
+//!
+//! The order in memory is shelf, layer, head, page, where a *shelf* is 16 consecutive pages. A head's cells of
+//! consecutive pages are thus one stream, and only the shelves in use are ever backed.
 
 use std::io;
 
@@ -14,6 +16,8 @@ use crate::cpu::simd::LANES;
 /// The tokens in a page.
 pub const PAGE_TOKENS: usize = LANES;
 
+const SHELF_PAGES: usize = 16;
+
 pub(super) struct Cache {
     pub(super) words: Region,
     pub(super) layout: Layout,
@@ -24,26 +28,36 @@ pub(super) struct Layout {
     pub(super) dtype: DType,
     /// The words of a cell's keys, and of its values.
     pub(super) half_cell: usize,
-    pub(super) page_words: usize,
+    layers: usize,
     kv_heads: usize,
 }
 
 impl Cache {
     pub(super) fn new(dtype: DType, pages: usize, layers: usize, kv_heads: usize, head_dim: usize) -> io::Result<Self> {
         let half_cell = head_dim.div_ceil(LANES) * block::words(dtype);
-        // With a stride that is a large power of two, one head's pages would all compete for the same cache sets.
-        let cells = layers * kv_heads;
-        let page_words = (cells + usize::from(cells.is_multiple_of(32))) * 2 * half_cell;
-        let words = Arena::default().take(pages * page_words)?;
-        Ok(Self { words, layout: Layout { dtype, half_cell, page_words, kv_heads } })
+        let layout = Layout { dtype, half_cell, layers, kv_heads };
+        let cells = pages.next_multiple_of(SHELF_PAGES) * layers * kv_heads;
+        assert!(u32::try_from(cells).is_ok(), "the KV cache has too many pages");
+        Ok(Self { words: Arena::default().take(cells * layout.cell_words())?, layout })
     }
 }
 
 impl Layout {
-    /// Where a cell starts in its page.
     #[inline(always)]
-    pub(super) fn cell(&self, layer: usize, kv_head: usize) -> usize {
-        (layer * self.kv_heads + kv_head) * 2 * self.half_cell
+    pub(super) fn cell_words(&self) -> usize {
+        2 * self.half_cell
+    }
+
+    /// The number of a page's first cell.
+    pub(super) fn first_cell(&self, page: u32) -> u32 {
+        let (shelf, place) = (page as usize / SHELF_PAGES, page as usize % SHELF_PAGES);
+        u32::try_from(shelf * self.layers * self.kv_heads * SHELF_PAGES + place).unwrap_or(u32::MAX)
+    }
+
+    /// The word at which a cell starts, given the first cell of its page.
+    #[inline(always)]
+    pub(super) fn cell(&self, first_cell: u32, layer: usize, kv_head: usize) -> usize {
+        (first_cell as usize + (layer * self.kv_heads + kv_head) * SHELF_PAGES) * self.cell_words()
     }
 
     /// Writes a token's key and value to its place in `cell`. `bytes` is scratch.

@@ -21,7 +21,7 @@ use plan::{Plan, Run, Sequence};
 use rope::Rotations;
 
 use super::disjoint::Disjoint;
-use super::simd::with_simd;
+use super::simd::{prefetch_all, with_simd};
 use super::{Cpu, Floats, Operand, RmsNorm};
 
 /// The heads that attention is built for.
@@ -77,6 +77,7 @@ pub struct PagedAttention {
     rotations: Rotations,
     sequences: Vec<Sequence>,
     positions: Vec<u32>,
+    /// The step's page tables, with each page named by its first cell.
     tables: Vec<u32>,
     runs: Vec<Run>,
     plan: Plan,
@@ -123,13 +124,14 @@ impl PagedAttention {
         self.runs.clear();
         for Chunk { start, tokens, pages, samples } in chunks {
             let (row, end) = (self.positions.len(), start + tokens);
-            let pages = &pages[..end.div_ceil(PAGE_TOKENS)];
+
             self.sequences.push(Sequence { rows: row..row + tokens, start, table: self.tables.len(), samples });
             self.positions.extend(start as u32..end as u32);
-            self.tables.extend_from_slice(pages);
-            self.runs.extend(pages.iter().enumerate().skip(start / PAGE_TOKENS).map(|(index, &page)| {
+            let pages = pages[..end.div_ceil(PAGE_TOKENS)].iter().map(|&page| self.cache.layout.first_cell(page));
+            self.tables.extend(pages.clone());
+            self.runs.extend(pages.enumerate().skip(start / PAGE_TOKENS).map(|(index, page)| {
                 let (from, to) = (start.max(index * PAGE_TOKENS), end.min((index + 1) * PAGE_TOKENS));
-                Run { rows: row + from - start..row + to - start, page: page as usize, place: from % PAGE_TOKENS }
+                Run { rows: row + from - start..row + to - start, page, place: from % PAGE_TOKENS }
             }));
         }
         self.runs.sort_unstable_by_key(|run| run.page);
@@ -148,13 +150,13 @@ impl PagedAttention {
         self.plan.make(&self.sequences, &self.query_groups, layer, cpu.pool.threads());
         let (cache, rotations, tables, plan) = (&self.cache, &self.rotations, &self.tables, &self.plan);
         let (arithmetic, head_dim) = (cpu.arithmetic, self.head_dim);
-        let context = Context { arithmetic, layer, cache, rotations, tables, qkv, qkv_width, head_dim };
+        let context = Context { arithmetic, layer, plan, cache, rotations, tables, qkv, qkv_width, head_dim };
         let out = out.rewrite(arithmetic, plan.out_rows, query_width);
         let partial_len = context.partial_len();
         let shared = Disjoint::new(self.partials.vectors(plan.partials * partial_len));
 
-        cpu.pool.run_with(&mut self.scratch, plan.tasks.len(), |task, scratch| {
-            let (group, spans) = (&plan.groups[plan.tasks[task].0], plan.tasks[task].1.clone());
+        cpu.pool.run_with(&mut self.scratch, plan.tasks(), |task, scratch| {
+            let (group, spans) = plan.task(task);
             let len = group.len() * partial_len;
             let partials = match group.partials {
                 // SAFETY: the plan gave each span of a split group its own partials, and one task.
@@ -162,7 +164,7 @@ impl PagedAttention {
                 None => scratch.partials.vectors(len),
             };
             with_simd!(arithmetic.set, |s| {
-                context.attend(s, group, spans, &mut scratch.work, partials);
+                context.attend(s, task, &mut scratch.work, partials);
                 if group.partials.is_none() {
                     // SAFETY: a group that is not split has one task.
                     unsafe { context.finish(s, group, partials, &out) };
@@ -195,14 +197,20 @@ impl PagedAttention {
         let norm = layer.head_norms.map(|[_, key]| key);
         cpu.pool.run_with(&mut self.scratch, self.runs.len() * kv_heads, |task, scratch| {
             let (run, kv_head) = (&self.runs[task / kv_heads], task % kv_heads);
-            let start = run.page * layout.page_words + layout.cell(layer.index, kv_head);
+            let start = layout.cell(run.page, layer.index, kv_head);
             // SAFETY: `begin` checked that no two runs share a page, so no other task has this cell.
-            let cell = unsafe { words.slice(start, 2 * layout.half_cell) };
+            let cell = unsafe { words.slice(start, layout.cell_words()) };
+            let head = |row: usize, index: usize| &kv[row * stride + index * head_dim..][..head_dim];
+            let heads = run.rows.clone().map(|row| (row, head(row, kv_head), head(row, kv_heads + kv_head)));
+            prefetch_all(cell);
+            for (_, key, value) in heads.clone() {
+                prefetch_all(key);
+                prefetch_all(value);
+            }
             scratch.key.resize(head_dim);
-            for (place, row) in (run.place..).zip(run.rows.clone()) {
-                let head = |index: usize| &kv[row * stride + index * head_dim..][..head_dim];
-                with_simd!(cpu.arithmetic.set, |s| self.rotations.apply(s, row, norm, head(kv_head), &mut scratch.key));
-                layout.put(cell, place, &scratch.key, head(kv_heads + kv_head), &mut scratch.bytes);
+            for (place, (row, key, value)) in (run.place..).zip(heads) {
+                with_simd!(cpu.arithmetic.set, |s| self.rotations.apply(s, row, norm, key, &mut scratch.key));
+                layout.put(cell, place, &scratch.key, value, &mut scratch.bytes);
             }
         });
     }

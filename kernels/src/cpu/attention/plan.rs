@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use super::PAGE_TOKENS;
 
-/// The positions in a *span*. Spans start at multiples of this, and a query's spans are merged in order.
-pub(super) const SPAN: usize = 8 * PAGE_TOKENS;
+/// The pages in a *span*. Spans start at multiples of this, and a query's spans are merged in order.
+pub(super) const SPAN_PAGES: usize = 8;
+const SPAN: usize = SPAN_PAGES * PAGE_TOKENS;
 /// The most queries in a group.
 const GROUP_QUERIES: usize = 48;
 /// With fewer groups than this for each thread, decoding sequences are split by span.
@@ -24,7 +25,8 @@ pub(super) struct Sequence {
 /// Tokens whose keys and values go to the same page.
 pub(super) struct Run {
     pub(super) rows: Range<usize>,
-    pub(super) page: usize,
+    /// The page's first cell.
+    pub(super) page: u32,
     /// The first one's place in the page.
     pub(super) place: usize,
 }
@@ -70,6 +72,14 @@ impl Group {
         }
     }
 
+    /// The pages of a span, by their place in the sequence, that any of `queries` sees.
+    #[inline]
+    pub(super) fn pages(&self, queries: Range<usize>, span: usize) -> Range<usize> {
+        let first = self.query(queries.start).visible.start / PAGE_TOKENS;
+        let end = self.query(queries.end - 1).visible.end.div_ceil(PAGE_TOKENS);
+        first.max(span * SPAN_PAGES)..end.min((span + 1) * SPAN_PAGES)
+    }
+
     /// The spans that any of the queries sees.
     pub(super) fn spans(&self) -> Range<usize> {
         self.query(0).visible.start / SPAN..self.query(self.len() - 1).visible.end.div_ceil(SPAN)
@@ -81,7 +91,7 @@ impl Group {
 pub(super) struct Plan {
     pub(super) groups: Vec<Group>,
     /// A group and its spans: all of them, or one if it is split.
-    pub(super) tasks: Vec<(usize, Range<usize>)>,
+    tasks: Vec<(usize, Range<usize>)>,
     /// The groups that are split, each with the start of its partials.
     pub(super) split: Vec<(usize, usize)>,
     pub(super) partials: usize,
@@ -89,6 +99,17 @@ pub(super) struct Plan {
 }
 
 impl Plan {
+    pub(super) fn tasks(&self) -> usize {
+        self.tasks.len()
+    }
+
+    /// A task's group and spans.
+    #[inline]
+    pub(super) fn task(&self, task: usize) -> (&Group, Range<usize>) {
+        let (group, spans) = &self.tasks[task];
+        (&self.groups[*group], spans.clone())
+    }
+
     pub(super) fn make(
         &mut self,
         sequences: &[Sequence],

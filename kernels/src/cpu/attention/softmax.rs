@@ -19,7 +19,8 @@ pub(super) fn clear(partial: &mut [Lanes]) {
     partial[partial.len() - 1] = [f32::MIN; LANES];
 }
 
-/// Turns the `visible` ones of `scores` into row `row` of `weights`, and the others into zeros. Returns the tail.
+/// Turns the `visible` ones of `scores` into the weights of the row that starts at `row`, and the others into zeros.
+/// Returns the partial's tail.
 ///
 /// # Safety
 /// No other thread writes that row.
@@ -41,7 +42,7 @@ pub(super) unsafe fn weigh<S: Simd>(
         largest = s.max(s.load(scores), largest);
     }
     let largest = s.splat(s.largest(largest));
-    let (mut sum, row) = (s.splat(0.0), weights.row(row));
+    let mut sum = s.splat(0.0);
     for (segment, scores) in scores.iter().enumerate() {
         let weight = s.exp(s.sub(s.load(scores), largest));
         sum = s.add(sum, weight);

@@ -134,6 +134,12 @@ pub(crate) fn prefetch(address: *const f32) {
     let _ = address;
 }
 
+/// Starts loading all of `words`.
+#[inline(always)]
+pub(crate) fn prefetch_all(words: &[f32]) {
+    words.chunks(LANES).for_each(|line| prefetch(line.as_ptr()));
+}
+
 /// Implements methods of [`Simd`] with intrinsics.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {
