@@ -16,6 +16,14 @@ pub enum BackendError {
     /// The group of ranks failed.
     #[error(transparent)]
     Comm(#[from] CommError),
+    /// The system refused to map memory.
+    #[error("cannot reserve memory for {what}: {source}; free some, or raise this process's limit (ulimit -v)")]
+    HostMemory {
+        /// What it was for.
+        what: &'static str,
+        /// The system's reason.
+        source: std::io::Error,
+    },
     /// The backend cannot run this model or plan.
     #[error("{0}")]
     Unsupported(String),
