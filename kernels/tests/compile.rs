@@ -20,6 +20,7 @@ fn top_k_compiles() {
         for (path, dtype) in [Path::Block, Path::Global(2), third].into_iter().zip(dtypes) {
             compile(&topk::kernel_source(dtype, path), target);
         }
+        compile(&topk::bench::kernel_source(), target);
     }
 }
 

@@ -120,8 +120,14 @@ impl<T: Pod> Buffer<T> {
 
     /// Waits for `stream`, and returns the contents.
     pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
-        // SAFETY: the range is the allocation.
-        unsafe { self.ptr.read(stream, self.len) }
+        self.read(stream, 0, self.len)
+    }
+
+    /// Waits for `stream`, and returns the `len` elements from `offset`.
+    pub fn read(&self, stream: &Stream, offset: usize, len: usize) -> Result<Vec<T>> {
+        assert!(offset + len <= self.len, "a read past the end of a device buffer");
+        // SAFETY: the range lies in the allocation.
+        unsafe { self.ptr.at(offset).read(stream, len) }
     }
 
     /// The address of the first element.

@@ -7,6 +7,7 @@
 //!   and the value −∞.
 //! - A row's own length is clamped to `0..=columns`, and its own k to `0..=k`.
 
+pub mod bench;
 mod cpu;
 mod gpu;
 mod row;

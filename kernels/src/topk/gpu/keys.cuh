@@ -1,8 +1,8 @@
 // The order of scores as unsigned integers, in which less is better.
 //
-// A key orders scores: +inf first, the zeros equal, NaN last. An entry is a key above an index, so no two entries of a
-// row are equal and ties go to the lower index. The index is shifted up against the key, which lets the leading bits
-// of a range of entries split a run of equal scores.
+// A key orders scores: +inf first, the zeros equal, NaN last. An entry is a 32-bit prefix above an index, so no two
+// entries of a row are equal and ties go to the lower index. The prefix is the key, and after a 16-bit key the leading
+// bits of the index, so that comparing prefixes alone also splits the many ties of the narrow types.
 
 #if SCORE_F32
 using Bits = u32;
@@ -16,17 +16,20 @@ constexpr u32 INFINITY_BITS = 0x7f80u;
 #endif
 #endif
 
-constexpr u32 SIGN = 1u << (8 * sizeof(Bits) - 1);
+constexpr u32 SPARE_BITS = 32 - 8 * sizeof(Bits);
+constexpr u32 SIGN = 0x80000000u >> SPARE_BITS;
 constexpr u32 NAN_KEY = (SIGN | INFINITY_BITS) + 1;
 constexpr u32 PER_WORD = 4 / sizeof(Bits);
 constexpr u32 PER_VECTOR = 4 * PER_WORD;
 
-// Turns a score's bits into its key, and back.
-DEVICE u32 flip(u32 bits) { return bits < SIGN ? bits ^ (SIGN - 1) : bits; }
+// Turns the bits of a number into its key, and back.
+DEVICE u32 flip(u32 bits) { return bits < SIGN ? SIGN - bits : bits; }
 
-DEVICE u32 key_of(u32 bits) { return (bits & (SIGN - 1)) > INFINITY_BITS ? NAN_KEY : flip(bits == SIGN ? 0 : bits); }
+DEVICE u32 key_of(u32 bits) { return (bits & (SIGN - 1)) > INFINITY_BITS ? NAN_KEY : flip(bits); }
 
-DEVICE u64 join(u32 high, u32 low) { return u64(high) << 32 | low; }
+DEVICE u64 join(u32 prefix, u32 index) { return u64(prefix) << 32 | index; }
+DEVICE u32 prefix_of(u64 entry) { return entry >> 32; }
+DEVICE u32 key_in(u64 entry) { return prefix_of(entry) >> SPARE_BITS; }
 
-// The last entry that has this key.
-DEVICE u64 last_with(u32 key) { return join(key, ~0u); }
+// The last entry that can have this key.
+DEVICE u64 last_with(u32 key) { return join(((key + 1) << SPARE_BITS) - 1, ~0u); }

@@ -12,10 +12,12 @@ const BINS: usize = 1024;
 /// The bounds of a block's list of candidates, in entries of 8 bytes. The longest fits 99 KB of shared memory.
 const MIN_CAPACITY: usize = 4096;
 const MAX_CAPACITY: usize = 11264;
+/// Bytes before the list, in shared memory and in the workspace: see `shared.cuh`.
+const LIST_OFFSET: usize = 10 << 10;
 const MAX_CLUSTER: usize = 16;
-/// Rows in one launch of the global-memory path, each with a `Hub` (see `team.cuh`) and a list in the workspace.
+/// Rows in one launch of the global-memory path, each with a `Hub` and a list in the workspace.
 const HUBS: usize = 64;
-const HUB_BYTES: usize = BINS * 4 + 128 + MAX_CAPACITY * 8;
+const HUB_BYTES: usize = LIST_OFFSET + MAX_CAPACITY * 8;
 
 /// Which blocks share a row, and how they merge what they find.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +31,8 @@ pub enum Path {
 }
 
 impl Path {
-    fn blocks(self) -> usize {
+    /// The blocks that share a row.
+    pub fn blocks(self) -> usize {
         match self {
             Self::Block => 1,
             Self::Cluster(blocks) | Self::Global(blocks) => blocks,
@@ -52,6 +55,7 @@ pub fn kernel_source(dtype: DType, path: Path) -> Source {
     const FILES: &[&str] = &[
         include_str!("ptx.cuh"),
         include_str!("keys.cuh"),
+        include_str!("shared.cuh"),
         include_str!("histogram.cuh"),
         include_str!("reader.cuh"),
         include_str!("team.cuh"),
@@ -68,6 +72,7 @@ pub fn kernel_source(dtype: DType, path: Path) -> Source {
         .define(team, 1)
         .define("THREADS", THREADS)
         .define("BINS", BINS)
+        .define("LIST_OFFSET", LIST_OFFSET)
         .define("HUB_BYTES", HUB_BYTES)
 }
 
@@ -155,7 +160,7 @@ impl GpuTopK {
         let (block, cluster, global) = (block?, cluster.transpose()?, global?);
 
         let fits = |&blocks: &usize| {
-            let launch = Launch::new([blocks, 1, 1], THREADS).shared(MAX_CAPACITY * 8).cluster(blocks);
+            let launch = Launch::new([blocks, 1, 1], THREADS).shared(HUB_BYTES).cluster(blocks);
             cluster.as_ref().is_some_and(|kernel| kernel.resident(launch).is_ok_and(|clusters| clusters > 0))
         };
         let max_cluster = powers_of_two(MAX_CLUSTER).take_while(fits).last().unwrap_or(1);
@@ -229,7 +234,7 @@ impl GpuTopK {
         };
         for first_row in (0..shape.rows).step_by(rows_at_once) {
             let rows = rows_at_once.min(shape.rows - first_row);
-            let launch = Launch::new([rows * blocks, 1, 1], THREADS).shared(capacity * 8);
+            let launch = Launch::new([rows * blocks, 1, 1], THREADS).shared(LIST_OFFSET + capacity * 8);
             let launch = match path {
                 Path::Global(_) => launch.cooperative(),
                 _ => launch.cluster(blocks).dependent(call.dependent),

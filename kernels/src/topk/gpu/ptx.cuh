@@ -30,6 +30,12 @@ DEVICE u32 halves_at_least(u32 pair, u32 bars) {
 }
 #endif
 
+DEVICE u32 highest_bit(u32 word) {
+    u32 bit;
+    asm("bfind.u32 %0, %1;" : "=r"(bit) : "r"(word));
+    return bit;
+}
+
 // The sum of `value` over this lane and those before it.
 DEVICE u32 warp_prefix_sum(u32 value) {
 #pragma unroll
@@ -41,12 +47,27 @@ DEVICE u32 warp_prefix_sum(u32 value) {
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// For one lane. `atomicAdd` would add code that first combines the lanes of the warp.
-DEVICE u32 fetch_add_shared(u32* counter, u32 amount) {
-    u32 old;
-    asm volatile("atom.shared.add.u32 %0, [%1], %2;" : "=r"(old) : "r"(shared_address(counter)), "r"(amount) : "memory");
-    return old;
+// The block's shared memory. Adding threadIdx.y, which is zero, hides the address from the assembler. It would
+// otherwise derive it from a slow special register at each use, and wrap each atomic in code that combines lanes.
+extern __shared__ __align__(16) u8 shared_bytes[];
+DEVICE void* shared_base() {
+    u32 address;
+    asm("add.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(shared_bytes)), "r"(threadIdx.y));
+    return __cvta_shared_to_generic(address);
 }
+
+// Keeps a pointer to global memory whole in registers, so that indexing it is one instruction.
+template <class T> DEVICE T* pinned(T* pointer) {
+    asm("" : "+l"(pointer));
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
+#if PREFETCH_BULK
+DEVICE void prefetch_l2(const void* address) { if (threadIdx.x % 4 == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], 512;" ::"l"(address)); }
+#else
+DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+#endif
 
 #if TEAM_GLOBAL
 DEVICE u32 load_acquire(const u32* word) {
@@ -57,9 +78,9 @@ DEVICE u32 load_acquire(const u32* word) {
 #endif
 
 #if TEAM_CLUSTER
-DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // The same place in the shared memory of the cluster's block `rank`.
 template <class T> DEVICE T* in_block(T* mine, u32 rank) {

@@ -67,27 +67,28 @@ struct Sample {
     }
 };
 
-// Narrows `window` until the k-th candidate is settled, if there are k up to the bar.
+// Narrows `window` until the k-th candidate is settled, if there are k up to the bar. Prefixes nearly always suffice.
 DEVICE bool locate(const Candidates& candidates, u32 k, Window<u64>& window) {
-    window = {join(candidates.best, 0), candidates.bar, 0, 0};
-    if (!candidates.complete || window.first > window.last) return false;
-    do {
-        if (!window.round(k, [&](u32 shift) { candidates.count(window, shift); })) return false;
-    } while (window.inside > MAX_CLOSE && window.before + window.inside > k);
+    Window<u32> prefixes = {candidates.best, candidates.bar, 0, 0};
+    if (!candidates.complete || prefixes.first > prefixes.last) return false;
+    if (!prefixes.round(k, [&](u32 shift) { candidates.count(prefixes, shift); })) return false;
+    window = {join(prefixes.first, 0), join(prefixes.last, ~0u), prefixes.before, prefixes.inside};
+    while (__builtin_expect(window.inside > MAX_CLOSE && window.before + window.inside > k, false))
+        window.round(k, [&](u32 shift) { candidates.count(window, shift); });
     return true;
 }
 
-DEVICE void reset_counts() {
-    if (threadIdx.x == 0) list_count = 0, list_best = ~0u, close_count = 0, written_count = 0;
+DEVICE void reset_block() {
+    my_bins() = {};
+    if (threadIdx.x == 0) shared().count = 0, shared().best = ~0u, shared().close_count = 0, shared().written = 0;
 }
 
-DEVICE bool filter(const Team& team, const Reader& reader, const Output& output, u32 k) {
-    const Tile tile = reader.load(reader.begin);
-    const Sample sample(reader, k, team.fair_share());
+DEVICE bool filter(const Team& team, const Reader& reader, const Tile& tile, i32* indices, u32 k) {
+    const Sample sample(reader, k, team.capacity >> team.size_log2);
     if (!sample.fits) return false;
+    if (PREFETCH) reader.prefetch_after(reader.begin);
     team.begin_filter();
-    clear_bins();
-    reset_counts();
+    reset_block();
     STAMP(1);
     const u64 bar = last_with(sample.bar(tile));
     STAMP(4);
@@ -95,11 +96,12 @@ DEVICE bool filter(const Team& team, const Reader& reader, const Output& output,
     STAMP(5);
     const Candidates candidates = team.gather_filtered(bar);
     STAMP(6);
+    if (Team::GATHERS_WITHOUT_GAPS && k <= candidates.end && candidates.end <= MAX_CLOSE)
+        return write_best_of_few(indices, list(), candidates.end, k), true;
     Window<u64> window;
     if (!team.share_verdict(team.rank == 0 && locate(candidates, k, window))) return false;
     STAMP(7);
-    if (team.rank == 0) output.put_best(candidates, window, k);
-    STAMP(8);
+    if (team.rank == 0) write_best(indices, candidates, window, k);
     return true;
 }
 
@@ -107,19 +109,20 @@ DEVICE bool filter(const Team& team, const Reader& reader, const Output& output,
 // of the team finds the same one.
 DEVICE Window<u64> guess_window(const Reader& reader, u32 k) {
     const u64 entry = reader.entry(u64(threadIdx.x) * (reader.length - 1) / (THREADS - 1));
-    const uint2 extremes = block_extremes(entry >> 32, entry >> 32);
+    const uint2 extremes = block_extremes(prefix_of(entry), prefix_of(entry));
     const u32 rank = unlikely_count(THREADS, __fdividef(k, reader.length));
     if (rank >= THREADS || reader.length < THREADS) return {join(extremes.x, 0), last_with(NAN_KEY), 0, 0};
-    Window<u64> window = {join(extremes.x, 0), last_with(extremes.y), 0, 0};
+    Window<u64> window = {join(extremes.x, 0), join(extremes.y, reader.length), 0, 0};
     do window.round(rank, [&](u32 shift) { window.count(entry, shift); });
     while (window.before + window.inside > rank + rank / 8);
     return {join(extremes.x, 0), window.last, 0, 0};
 }
 
-DEVICE void radix_select(const Team& team, const Reader& reader, const Output& output, u32 k) {
+// Not inlined, so that it takes no registers from the filter.
+__device__ __noinline__ void radix_select(Team team, const Bits* scores, u32 length, i32* indices, u32 k) {
+    const Reader reader(scores, length, team.rank, team.size_log2);
     team.begin_radix();
-    clear_bins();
-    reset_counts();
+    reset_block();
     Window<u64> window = guess_window(reader, k);
     // The first round counts whatever precedes its window into the first bin.
     for (u64 floor = window.first;; floor = 0) {
@@ -131,26 +134,31 @@ DEVICE void radix_select(const Team& team, const Reader& reader, const Output& o
     }
     reader.collect<false>(reader.load(reader.begin), window.last, team.capacity);
     const Candidates candidates = team.gather(window.last);
-    if (team.rank == 0 && locate(candidates, k, window)) output.put_best(candidates, window, k);
+    if (team.rank == 0 && locate(candidates, k, window)) write_best(pinned(indices), candidates, window, k);
 }
 
-KERNEL __launch_bounds__(THREADS, 1024 / THREADS) top_k(const Params params) {
+#ifndef MIN_BLOCKS
+#define MIN_BLOCKS (1024 / THREADS)
+#endif
+KERNEL __launch_bounds__(THREADS, MIN_BLOCKS) top_k(const Params params) {
     STAMP(0);
     const Team team(params.team_log2, params.capacity, params.hubs);
     const u32 row = params.first_row + (blockIdx.x >> team.size_log2);
     wait_for_inputs();
-    let_next_kernel_start();
     const Reader reader(params.scores + row * params.stride, params.length_of(row), team.rank, team.size_log2);
-    const u64 first_slot = u64(row) * params.k;
-    const Output output = {reader, params.indices + first_slot, params.values ? params.values + first_slot : nullptr};
+    const Tile tile = reader.load(reader.begin);
+    STAMP(9);
+    let_next_kernel_start();
     const u32 k = min(params.k_of(row), reader.length);
+    i32* const indices = params.indices_of(row);
 
-    if (k > 0 && k < reader.length) {
-        if (!(params.filter && filter(team, reader, output, k))) radix_select(team, reader, output, k);
+    if (__builtin_expect(k > 0 && k < reader.length, true)) {
+        if (__builtin_expect(!(params.filter && filter(team, reader, tile, indices, k)), false))
+            radix_select(team, reader.scores, reader.length, indices, k);
     } else if (team.rank == 0) {
-        for (u32 index = threadIdx.x; index < k; index += THREADS) output.put(index, index);
+#pragma unroll 1
+        for (u32 index = threadIdx.x; index < k; index += THREADS) indices[index] = index;
     }
-    if (team.rank != 0) return;
-    output.pad(k, params.k);
-    if (params.sorted && k > 1) output.sort(k);
+    STAMP(8);
+    if (team.rank == 0) complete_row(params, row, reader, k);
 }

@@ -1,43 +1,42 @@
 // The blocks that share a row: one block, a cluster, or any blocks that are resident together. Block 0 leads.
 //
-// A team merges histograms and gathers its blocks' lists in the leader's list. Clusters and the global form do both
-// through a hub, which lies in the leader's shared memory or in global memory.
+// A team merges its blocks' histograms, and gathers their lists in the leader's list.
 
 // The leader's gathered list, as one thread walks it.
 struct Candidates {
     u32 begin, end, step;
-    // The list has every entry of the row from the key `best` up to `bar`, unless some block ran out of room.
-    u32 best;
-    u64 bar;
+    // The list has every entry of the row up to the prefix `bar`, unless some block ran out of room.
+    u32 best, bar;
     bool complete;
 
-    DEVICE void count(const Window<u64>& window, u32 shift) const {
-#pragma unroll 2
-        for (u32 i = begin; i < end; i += step) window.count(list[i], shift);
+    template <class Word> DEVICE void count(const Window<Word>& window, u32 shift) const {
+        const Word* words = reinterpret_cast<const Word*>(list() + 1) - 1;
+#pragma unroll 1
+        for (u32 i = begin; i < end; i += 2 * step) {
+            const Word one = words[i * (8 / sizeof(Word))];
+            const Word other = i + step < end ? words[(i + step) * (8 / sizeof(Word))] : ~Word(0);
+            window.count(one, shift), window.count(other, shift);
+        }
     }
-};
-
-DEVICE Candidates own_list(u64 bar, u32 room) { return {threadIdx.x, list_count, THREADS, list_best, bar, list_count <= room}; }
-
-struct Round {
-    Window<u64> window;
-    bool found;
 };
 
 #if TEAM_BLOCK
 
 struct Team {
     static constexpr u32 rank = 0, size_log2 = 0;
+    static constexpr bool GATHERS_WITHOUT_GAPS = true;
     u32 capacity;
 
     DEVICE Team(u32, u32 capacity, u8*) : capacity(capacity) {}
     DEVICE u32 filter_room() const { return capacity; }
-    DEVICE u32 fair_share() const { return capacity; }
     DEVICE void begin_filter() const {}
-    DEVICE Candidates gather_filtered(u64 bar) const { return own_list(bar, capacity); }
+    DEVICE Candidates gather_filtered(u64 bar) const { return gather(bar); }
     DEVICE bool share_verdict(bool settled) const { return settled; }
     DEVICE void begin_radix() const { __syncthreads(); }
-    DEVICE Candidates gather(u64 bar) const { return own_list(bar, capacity); }
+
+    DEVICE Candidates gather(u64 bar) const {
+        return {threadIdx.x, shared().count, THREADS, shared().best, prefix_of(bar), shared().count <= capacity};
+    }
 
     DEVICE bool narrow(Window<u64>& window, u32 k, u32 shift) const {
         __syncthreads();
@@ -47,16 +46,6 @@ struct Team {
 
 #else
 
-// All but `round` and `barrier` is zero between uses. The extremes are kept inverted for that.
-struct __align__(16) Hub {
-    u32 bins[BINS];
-    Round round;
-    u64 inverse_bar;
-    u32 inverse_best, count, barrier;
-};
-
-__shared__ u32 hub_offset;
-
 // What the cluster and the global form share. `Self` has `sync()`, `hub()` and `hub_list()`.
 template <class Self> struct HubTeam {
     u32 rank, size_log2, capacity;
@@ -64,11 +53,11 @@ template <class Self> struct HubTeam {
     DEVICE HubTeam(u32 size_log2, u32 capacity)
         : rank(blockIdx.x & ((1u << size_log2) - 1)), size_log2(size_log2), capacity(capacity) {}
     DEVICE const Self& self() const { return *static_cast<const Self*>(this); }
-    DEVICE u32 fair_share() const { return capacity >> size_log2; }
 
     // `Window::narrow` over the sum of the blocks' bins.
     DEVICE bool narrow(Window<u64>& window, u32 k, u32 shift) const {
         Hub& hub = self().hub();
+        u32* const bins = shared().bins;
         __syncthreads();
         for (u32 bin = threadIdx.x; rank != 0 && bin < BINS; bin += THREADS)
             if (bins[bin]) atomicAdd(&hub.bins[bin], bins[bin]), bins[bin] = 0;
@@ -77,31 +66,31 @@ template <class Self> struct HubTeam {
             for (u32 bin = threadIdx.x; bin < BINS; bin += THREADS) bins[bin] += hub.bins[bin], hub.bins[bin] = 0;
             __syncthreads();
             const bool found = window.narrow(k, shift);
-            if (threadIdx.x == 0) hub.round = {window, found};
+            if (threadIdx.x == 0) {
+                hub.first = window.first, hub.last = window.last;
+                hub.before = window.before, hub.inside = window.inside, hub.found = found;
+            }
         }
         self().sync();
-        window = hub.round.window;
-        return hub.round.found;
+        window = {hub.first, hub.last, hub.before, hub.inside};
+        return hub.found;
     }
 
-    // Joins the blocks' lists, each complete up to its own `bar`, in the hub's. Only the leader's result is of use.
-    DEVICE Candidates join_lists(u64 bar, bool leader_in_place) const {
+    // Appends this block's first `count` entries to the hub's list. Only the leader's result is of use.
+    DEVICE Candidates join_lists(u32 count, u64 bar) const {
         Hub& hub = self().hub();
-        const u32 count = list_count;
-        const bool in_place = leader_in_place && rank == 0;
-        if (in_place && threadIdx.x == 0) hub.count = count;
-        if (leader_in_place) self().sync();
         if (threadIdx.x == 0) {
-            atomicMax(&hub.inverse_best, ~list_best);
-            if (!leader_in_place) atomicMax(&hub.inverse_bar, ~bar);
-            if (!in_place) hub_offset = atomicAdd(&hub.count, count);
+            atomicMax(&hub.inverse_best, ~shared().best);
+            atomicMax(&hub.inverse_bar, ~prefix_of(bar));
+            shared().hub_offset = atomicAdd(&hub.count, count);
         }
         __syncthreads();
-        if (!in_place && hub_offset + count <= capacity)
-            for (u32 i = threadIdx.x; i < count; i += THREADS) self().hub_list()[hub_offset + i] = list[i];
+        const u32 offset = shared().hub_offset;
+        for (u32 i = threadIdx.x; offset + count <= capacity && i < count; i += THREADS)
+            self().hub_list()[offset + i] = list()[i];
         self().sync();
         if (rank != 0) return {};
-        return {threadIdx.x, hub.count, THREADS, ~hub.inverse_best, min(bar, ~hub.inverse_bar), hub.count <= capacity};
+        return {threadIdx.x, hub.count, THREADS, ~hub.inverse_best, ~hub.inverse_bar, hub.count <= capacity};
     }
 };
 
@@ -110,13 +99,17 @@ template <class Self> struct HubTeam {
 #if TEAM_GLOBAL
 
 struct Team : HubTeam<Team> {
-    static_assert(sizeof(Hub) <= 4 * BINS + 128, "the host sets this much aside before the list");
+    static constexpr bool GATHERS_WITHOUT_GAPS = false;
     u8* workspace;
 
     DEVICE Team(u32 size_log2, u32 capacity, u8* hubs)
         : HubTeam(size_log2, capacity), workspace(hubs + u64(blockIdx.x >> size_log2) * HUB_BYTES) {}
     DEVICE Hub& hub() const { return *reinterpret_cast<Hub*>(workspace); }
-    DEVICE u64* hub_list() const { return reinterpret_cast<u64*>(workspace + sizeof(Hub)); }
+    DEVICE u64* hub_list() const { return reinterpret_cast<u64*>(workspace + LIST_OFFSET); }
+    DEVICE u32 filter_room() const { return capacity; }
+    DEVICE void begin_filter() const {}
+    DEVICE Candidates gather_filtered(u64 bar) const { return gather(bar); }
+    DEVICE void begin_radix() const { __syncthreads(); }
 
     // The arrivals add up to 2^31, so the counter's top bit flips and the rest returns to zero.
     DEVICE void sync() const {
@@ -130,78 +123,82 @@ struct Team : HubTeam<Team> {
     }
 
     DEVICE Candidates gather(u64 bar) const {
-        const Candidates all = join_lists(bar, false);
+        const Candidates all = join_lists(shared().count, bar);
         if (rank != 0) return all;
 #pragma unroll 4
-        for (u32 i = threadIdx.x; i < (all.complete ? all.end : 0); i += THREADS) list[i] = hub_list()[i];
+        for (u32 i = threadIdx.x; i < (all.complete ? all.end : 0); i += THREADS) list()[i] = hub_list()[i];
         __syncthreads();
         if (threadIdx.x == 0) hub().inverse_bar = hub().inverse_best = hub().count = 0;
         return all;
     }
 
     DEVICE bool share_verdict(bool settled) const {
-        if (rank == 0 && threadIdx.x == 0) hub().round.found = settled;
+        if (rank == 0 && threadIdx.x == 0) hub().found = settled;
         sync();
-        return rank == 0 ? settled : hub().round.found;
+        return rank == 0 ? settled : hub().found;
     }
-
-    DEVICE u32 filter_room() const { return capacity; }
-    DEVICE void begin_filter() const {}
-    DEVICE Candidates gather_filtered(u64 bar) const { return gather(bar); }
-    DEVICE void begin_radix() const { __syncthreads(); }
 };
 
 #elif TEAM_CLUSTER
 
-__shared__ Hub cluster_hub;
-__shared__ Mailbox mailbox;
-// In the leader, each block's count, best key and bar. In the others, the first holds the leader's verdict.
-__shared__ uint4 letters[16];
-
 // The filter's exchange avoids the hub and its barriers: each block has a fixed share of the leader's list, and sends
 // its entries there without waiting for an answer.
 struct Team : HubTeam<Team> {
+    static constexpr bool GATHERS_WITHOUT_GAPS = false;
+
     DEVICE Team(u32 size_log2, u32 capacity, u8*) : HubTeam(size_log2, capacity) {}
-    DEVICE Hub& hub() const { return *in_block(&cluster_hub, 0); }
-    DEVICE u64* hub_list() const { return in_block(list, 0); }
-    DEVICE void sync() const { cluster_arrive(), cluster_wait(); }
-    DEVICE Candidates gather(u64 bar) const { return join_lists(bar, true); }
-    DEVICE u32 filter_room() const { return fair_share(); }
+    DEVICE Hub& hub() const { return *in_block(&shared().hub, 0); }
+    DEVICE u64* hub_list() const { return in_block(list(), 0); }
+    DEVICE void sync() const { __syncwarp(), cluster_arrive(), cluster_wait(); }
+    DEVICE u32 filter_room() const { return capacity >> size_log2; }
 
     DEVICE void begin_radix() const {
-        for (u32 i = threadIdx.x; i < sizeof(Hub) / 4; i += THREADS) reinterpret_cast<u32*>(&cluster_hub)[i] = 0;
+        for (u32 i = threadIdx.x; i < sizeof(Hub) / 4; i += THREADS) reinterpret_cast<u32*>(&shared().hub)[i] = 0;
         sync();
     }
 
+    // The hub's list is the leader's own, so the leader's entries stay where they are.
+    DEVICE Candidates gather(u64 bar) const {
+        if (rank == 0 && threadIdx.x == 0) shared().hub.count = shared().count;
+        sync();
+        return join_lists(rank == 0 ? 0 : shared().count, bar);
+    }
+
     DEVICE void begin_filter() const {
-        if (threadIdx.x == 0) mailbox.open(rank == 0 ? (1u << size_log2) - 1 : 1);
+        if (threadIdx.x == 0) shared().mailbox.open(rank == 0 ? (1u << size_log2) - 1 : 1);
+        __syncwarp();
         cluster_arrive_relaxed();
     }
 
     DEVICE Candidates gather_filtered(u64 bar) const {
-        const u32 room = fair_share(), count = list_count;
-        const uint4 letter = make_uint4(count, list_best, bar >> 32, 0);
+        Mailbox& mailbox = shared().mailbox;
+        uint4* const letters = shared().letters;
+        const u32 room = filter_room(), count = shared().count;
+        const uint4 letter = make_uint4(count, shared().best, prefix_of(bar), 0);
         cluster_wait();
         if (rank != 0) {
             const u32 pairs = count <= room ? (count + 1) / 2 : 0;
-            uint4* const entries = reinterpret_cast<uint4*>(list);
+            uint4* const entries = reinterpret_cast<uint4*>(list());
+#pragma unroll 1
             for (u32 i = threadIdx.x; i < pairs; i += THREADS) mailbox.send(0, entries + rank * room / 2 + i, entries[i]);
             if (threadIdx.x == THREADS - 1) mailbox.send(0, &letters[rank], letter), mailbox.announce(0, 16 * (pairs + 1));
             return {};
         }
-        mailbox.wait();
         const u32 step = THREADS >> size_log2, block = (threadIdx.x << size_log2) / THREADS;
         const u32 sender = lane() & ((1u << size_log2) - 1);
+        mailbox.wait();
         const uint4 any = sender ? letters[sender] : letter;
-        return {block * room + (threadIdx.x & (step - 1)), block * room + (block ? letters[block].x : count), step,
-                __reduce_min_sync(ALL_LANES, any.y), last_with(__reduce_min_sync(ALL_LANES, any.z)),
+        return {block * room + (threadIdx.x & (step - 1)), block * room + __shfl_sync(ALL_LANES, any.x, block), step,
+                __reduce_min_sync(ALL_LANES, any.y), __reduce_min_sync(ALL_LANES, any.z),
                 bool(__all_sync(ALL_LANES, any.x <= room))};
     }
 
     DEVICE bool share_verdict(bool settled) const {
-        if (rank != 0) return mailbox.wait(), letters[0].x;
+        Mailbox& mailbox = shared().mailbox;
+        if (rank != 0) return mailbox.wait(), shared().letters[0].x;
         const u32 block = THREADS - threadIdx.x;
-        if (block < 1u << size_log2) mailbox.send(block, &letters[0], make_uint4(settled, 0, 0, 0)), mailbox.announce(block, 16);
+        if (block < 1u << size_log2)
+            mailbox.send(block, shared().letters, make_uint4(settled, 0, 0, 0)), mailbox.announce(block, 16);
         return settled;
     }
 };

@@ -1,0 +1,59 @@
+//! Timing the CPU's top-k against the standard library's selection.
+
+use std::fmt;
+use std::hint::black_box;
+use std::time::Instant;
+
+use crate::topk::Selector;
+
+/// Rows to rotate through, so that the branch predictor cannot learn one.
+const ROWS: usize = 16;
+const ROUNDS: usize = 7;
+
+/// The times of one row of f32 on one thread.
+#[derive(Clone, Copy, Debug)]
+pub struct CpuRow {
+    /// Indices selected.
+    pub k: usize,
+    /// Scores in the row.
+    pub length: usize,
+    /// Microseconds for top-k.
+    pub us: f64,
+    /// Microseconds for `select_nth_unstable_by` on the scores alone, which finds no indices.
+    pub select_nth_us: f64,
+}
+
+impl fmt::Display for CpuRow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { k, length, us, select_nth_us } = self;
+        let ratio = select_nth_us / us;
+        write!(
+            f,
+            "CPU, k {k} of {length}: {us:.1} µs, {ratio:.1} times as fast as select_nth_unstable ({select_nth_us:.1} µs)"
+        )
+    }
+}
+
+/// Times both on the same random rows, each already in cache, and takes the fastest of 7 rounds.
+pub fn time_cpu(k: usize, length: usize) -> CpuRow {
+    let mut state = 1u64;
+    let mut uniform = || {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (state >> 40) as f32 / (1 << 24) as f32 - 0.5
+    };
+    let scores: Vec<f32> = (0..ROWS * length).map(|_| uniform() + uniform() + uniform()).collect();
+    let mut copy = vec![0.0; length];
+    let mut time = |select: &mut dyn FnMut(&mut [f32])| {
+        let mut row = |row: &[f32]| {
+            copy.copy_from_slice(row);
+            let start = Instant::now();
+            select(black_box(&mut copy));
+            start.elapsed().as_secs_f64() * 1e6 / ROWS as f64
+        };
+        (0..ROUNDS).map(|_| scores.chunks(length).map(&mut row).sum()).fold(f64::INFINITY, f64::min)
+    };
+    let mut selector = Selector::default();
+    let us = time(&mut |row| _ = black_box(selector.select(row, k, false).sum::<usize>()));
+    let select_nth_us = time(&mut |row| _ = black_box(row.select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a))));
+    CpuRow { k, length, us, select_nth_us }
+}

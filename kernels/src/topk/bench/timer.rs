@@ -1,0 +1,153 @@
+//! Timing one cell on the GPU.
+
+use half::{bf16, f16};
+
+use super::{BenchError, Cell, Distribution};
+use crate::DType;
+use crate::cuda::{Buffer, DevicePtr, Event, Kernel, Launch, Module, Source, Stream};
+use crate::topk::{GpuCall, GpuTopK, Lengths, Path, Score, Shape, top_k_row};
+
+const POOL_BYTES: usize = 1 << 30;
+const REPLAYS: usize = 7;
+/// Rows of a cell's last launch that are compared with the CPU's result.
+const CHECKED_ROWS: usize = 4;
+/// In the order of `Dtype` in `pool.cu`.
+const DTYPES: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];
+
+/// The source of the benchmark's own kernels.
+pub fn kernel_source() -> Source {
+    Source::new("topk-bench", &[include_str!("pool.cu")])
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Fill {
+    pool: DevicePtr<u8>,
+    count: u64,
+    length: u32,
+    dtype: u32,
+    distribution: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Evict {
+    zeros: DevicePtr<u32>,
+    count: u64,
+}
+
+/// Times cells: 16 to 100 launches in one graph, each on fresh rows from a pool of 1 GiB, after emptying L2. A cell's
+/// time is the median of 7 replays, divided by the launches.
+#[derive(Debug)]
+pub struct Timer<'a> {
+    stream: &'a Stream,
+    selectors: Vec<GpuTopK>,
+    fill: Kernel,
+    evict: Kernel,
+    pool: Buffer<u8>,
+    zeros: Buffer<u32>,
+}
+
+impl<'a> Timer<'a> {
+    /// Loads the kernels and allocates the pool.
+    pub fn new(stream: &'a Stream) -> Result<Self, BenchError> {
+        let device = stream.device();
+        let module = Module::load(device, &kernel_source())?;
+        Ok(Self {
+            stream,
+            selectors: DTYPES.into_iter().map(|dtype| GpuTopK::new(stream, dtype)).collect::<Result<_, _>>()?,
+            fill: module.kernel("fill")?,
+            evict: module.kernel("evict")?,
+            pool: Buffer::uninitialized(device, POOL_BYTES)?,
+            // Four times the size of L2.
+            zeros: Buffer::zeroed(stream, device.limits().l2_bytes)?,
+        })
+    }
+
+    /// The kernels that run cells of this type.
+    pub fn selector(&self, dtype: DType) -> &GpuTopK {
+        &self.selectors[position(dtype)]
+    }
+
+    /// The microseconds that one call takes, and the path that it took. Fails if the result is wrong.
+    pub fn time(&self, cell: &Cell) -> Result<(f64, Path), BenchError> {
+        let (stream, selector) = (self.stream, self.selector(cell.dtype));
+        let shape = Shape::new(cell.batch, cell.length, cell.k);
+        let input_bytes = cell.batch * cell.length * cell.dtype.size();
+        assert!((1..=POOL_BYTES).contains(&input_bytes), "a cell must fit the pool");
+        let inputs = POOL_BYTES / input_bytes;
+        let launches = inputs.clamp(16, 100);
+        let input = |launch: usize| launch % inputs * input_bytes;
+
+        let lengths: Vec<_> = (0..cell.batch).map(|row| cell.row_length(row) as i32).collect();
+        let lengths = Buffer::from_slice(stream, &lengths)?;
+        let indices = Buffer::zeroed(stream, cell.batch * cell.k)?;
+        let path = cell.path.unwrap_or_else(|| selector.choose(shape));
+        let mut call = GpuCall::new(shape, self.pool.ptr(), indices.ptr());
+        (call.path, call.filter) = (Some(path), cell.filter);
+        if cell.distribution == Distribution::Ragged {
+            call.lengths = Lengths::PerRow(lengths.ptr());
+        }
+        let graph = stream.capture(|| {
+            (0..launches).try_for_each(|launch| {
+                // SAFETY: the input lies in the pool, the other buffers have the shape's sizes, and all outlive the graph.
+                unsafe { selector.launch(stream, &GpuCall { scores: self.pool.ptr().at(input(launch)), ..call }) }
+            })
+        })?;
+
+        let everywhere = Launch::new([8 * stream.device().limits().multiprocessors, 1, 1], 256);
+        let fill = Fill {
+            pool: self.pool.ptr(),
+            count: (inputs.min(launches) * cell.batch * cell.length) as u64,
+            length: cell.length as u32,
+            dtype: position(cell.dtype) as u32,
+            distribution: cell.distribution as u32,
+        };
+        let evict = Evict { zeros: self.zeros.ptr(), count: self.zeros.len() as u64 };
+        let (start, end) = (Event::timed(stream.device())?, Event::timed(stream.device())?);
+        let mut times = [0.0; REPLAYS];
+        // SAFETY: the structs mirror those of `pool.cu` and lie within their buffers, which outlive the last wait.
+        unsafe {
+            self.fill.launch(stream, everywhere, fill)?;
+            graph.launch(stream)?;
+            for time in &mut times {
+                self.evict.launch(stream, everywhere, evict)?;
+                start.record(stream)?;
+                graph.launch(stream)?;
+                end.record(stream)?;
+                *time = end.since(&start)?.as_secs_f64() * 1e6 / launches as f64;
+            }
+        }
+        self.check(cell, input(launches - 1), &indices)?;
+        times.sort_by(f64::total_cmp);
+        Ok((times[REPLAYS / 2], path))
+    }
+
+    fn check(&self, cell: &Cell, input: usize, indices: &Buffer<i32>) -> Result<(), BenchError> {
+        fn best<T: Score>(row: &[u8], k: usize) -> Vec<usize> {
+            top_k_row(&bytemuck::pod_collect_to_vec::<u8, T>(row), k)
+        }
+        for row in (0..cell.batch).step_by(cell.batch.div_ceil(CHECKED_ROWS)) {
+            let size = cell.dtype.size();
+            let scores = self.pool.read(self.stream, input + row * cell.length * size, cell.row_length(row) * size)?;
+            let best = match cell.dtype {
+                DType::Bf16 => best::<bf16>(&scores, cell.k),
+                DType::F16 => best::<f16>(&scores, cell.k),
+                DType::F32 => best::<f32>(&scores, cell.k),
+            };
+            let mut expected: Vec<_> = best.into_iter().map(|index| index as i32).collect();
+            expected.resize(cell.k, -1);
+            let mut got = indices.read(self.stream, row * cell.k, cell.k)?;
+            expected.sort_unstable();
+            got.sort_unstable();
+            if got != expected {
+                return Err(BenchError::Wrong { cell: *cell, row });
+            }
+        }
+        Ok(())
+    }
+}
+
+fn position(dtype: DType) -> usize {
+    DTYPES.iter().position(|&known| known == dtype).unwrap_or_default()
+}
