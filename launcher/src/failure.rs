@@ -32,8 +32,10 @@ pub enum Cause {
     },
     /// It panicked with this message.
     Panicked(String),
-    /// It failed only because another rank did. Any other cause takes precedence.
+    /// It failed only because another rank did, which the message names. Any other cause takes precedence.
     LostPeer(String),
+    /// It gave up waiting for another rank, which the message names.
+    TimedOut(String),
     /// It finished, and this status is its result: there is nothing to report.
     Finished(u8),
     /// It asked for the job to be aborted with this status, as `MPI_Abort` does.
@@ -52,7 +54,7 @@ impl Cause {
                 status
             }
             Self::Killed(signal) => 128 + signal as u8,
-            Self::Panicked(_) | Self::LostPeer(_) | Self::Deserted | Self::Unfinalized => 1,
+            Self::Panicked(_) | Self::LostPeer(_) | Self::TimedOut(_) | Self::Deserted | Self::Unfinalized => 1,
         }
     }
 
@@ -76,6 +78,7 @@ impl fmt::Display for Cause {
             Self::Error { message, .. } => write!(f, "failed: {message}"),
             Self::Panicked(message) => write!(f, "panicked: {message}"),
             Self::LostPeer(message) => write!(f, "lost a peer: {message}"),
+            Self::TimedOut(message) => write!(f, "timed out: {message}"),
             Self::Finished(status) => write!(f, "finished with status {status}"),
             Self::Aborted(status) => write!(f, "aborted the job with status {status}"),
             Self::Deserted => write!(f, "exited with status 0 while other ranks were waiting for it"),
@@ -104,13 +107,14 @@ pub struct Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rank, host, cause, last_lines, log } = self;
-        if let Cause::Error { message, .. } = cause {
-            return write!(f, "rank {rank}: {message}");
+        match cause {
+            Cause::Error { message, .. } => write!(f, "rank {rank}: {message}"),
+            Cause::LostPeer(message) | Cause::TimedOut(message) => write!(f, "{message} (reported by rank {rank})"),
+            _ => {
+                writeln!(f, "rank {rank} on {host} {cause}")?;
+                last_lines.iter().try_for_each(|line| writeln!(f, "  | {line}"))?;
+                write!(f, "  its log is {}", log.display())
+            }
         }
-        writeln!(f, "rank {rank} on {host} {cause}")?;
-        if !matches!(cause, Cause::Panicked(_)) {
-            last_lines.iter().try_for_each(|line| writeln!(f, "  | {line}"))?;
-        }
-        write!(f, "  its log is {}", log.display())
     }
 }

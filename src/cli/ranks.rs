@@ -96,14 +96,12 @@ impl RankOptions {
 /// Reports how this process's work ended: to our launcher, which picks the first cause, or else to the user.
 fn conclude(result: anyhow::Result<Status>, group: Option<&HostComm>) -> Status {
     let status = result.as_ref().map_or_else(Status::of_error, |status| *status);
-    let lost_peer = result.as_ref().err().and_then(|error| peer_failure(error, group));
     if let Some(launcher) = Reporter::get() {
         let _ = std::io::stdout().flush();
-        match (result, lost_peer) {
-            (Ok(Status::SUCCESS), _) => {}
-            (Ok(_), _) => launcher.end_job(Cause::Finished(status.0)),
-            (Err(_), Some(peer)) => launcher.end_job(Cause::LostPeer(peer.to_string())),
-            (Err(error), None) => launcher.end_job(Cause::Error { status: status.0, message: format!("{error:#}") }),
+        match result {
+            Ok(Status::SUCCESS) => {}
+            Ok(_) => launcher.end_job(Cause::Finished(status.0)),
+            Err(error) => launcher.end_job(cause_of(&error, group)),
         }
     } else if let Err(error) = result {
         if let Some(group) = group {
@@ -118,10 +116,14 @@ fn conclude(result: anyhow::Result<Status>, group: Option<&HostComm>) -> Status 
     status
 }
 
-/// The failure of another rank that `error` only echoes. The group knows of it even if `error` has lost its type.
-fn peer_failure(error: &anyhow::Error, group: Option<&HostComm>) -> Option<CommError> {
-    let causes = error.chain().filter_map(|cause| cause.downcast_ref::<CommError>().cloned());
-    causes.chain(group.and_then(|group| group.check().err())).find(CommError::is_peer_failure)
+/// Tells this rank's own error from the echo of another's, which the group knows of even if `error` has lost its type.
+fn cause_of(error: &anyhow::Error, group: Option<&HostComm>) -> Cause {
+    let typed = error.chain().find_map(|cause| cause.downcast_ref::<CommError>().cloned());
+    match typed.or_else(|| group?.check().err()) {
+        Some(echo @ CommError::PeerFailed { .. }) => Cause::LostPeer(echo.to_string()),
+        Some(echo @ CommError::Timeout { .. }) => Cause::TimedOut(echo.to_string()),
+        _ => Cause::Error { status: Status::of_error(error).0, message: format!("{error:#}") },
+    }
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
