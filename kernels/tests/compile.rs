@@ -30,3 +30,12 @@ fn the_sampler_compiles() {
         compile(&rankwise_kernels::sampler::gpu::kernel_source(), target);
     }
 }
+
+#[test]
+fn the_decoder_compiles() {
+    let shapes = [(DType::Bf16, 4096, 128), (DType::F16, 576, 64)].into_iter().cycle();
+    for (target, (dtype, hidden, head_dim)) in Target::SUPPORTED.into_iter().zip(shapes) {
+        let sources = rankwise_kernels::decoder::Specialization::new(dtype, hidden, head_dim).unwrap().sources();
+        sources.iter().for_each(|source| compile(source, target));
+    }
+}

@@ -24,6 +24,9 @@ pub enum BackendError {
         /// The system's reason.
         source: std::io::Error,
     },
+    /// NCCL failed.
+    #[error("NCCL: {0}; NCCL_DEBUG=WARN shows the cause")]
+    Nccl(String),
     /// The backend cannot run this model or plan.
     #[error("{0}")]
     Unsupported(String),

@@ -22,9 +22,6 @@ pub use weights::{Activation, Attention, LinearWeights, Norm, WeightView};
 
 use crate::sampling::Sampled;
 
-/// The most steps that may be submitted and not yet collected.
-pub const STEPS_IN_FLIGHT: usize = 2;
-
 /// One rank's device. Calls marked *collective* are made by every rank of the tensor group, in the same order.
 pub trait Backend: Sized {
     /// A matrix with its bias and activation, on the device.
@@ -34,6 +31,8 @@ pub trait Backend: Sized {
 
     /// The tokens in one KV page.
     const PAGE_TOKENS: usize;
+    /// The most steps that may be submitted and not yet collected: more than one if `submit` does not wait.
+    const STEPS_IN_FLIGHT: usize = 1;
 
     /// The bytes that this rank may still claim, given the other ranks that use the same memory. *Collective.*
     fn spare_memory(&mut self) -> Result<u64>;

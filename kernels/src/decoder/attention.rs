@@ -1,5 +1,7 @@
 //! Launches causal attention over a paged KV cache.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::{Specialization, TILES, TokenRow, tune};
@@ -51,6 +53,18 @@ pub struct QueryTile {
     pub slot: u32,
     /// The first token's position.
     pub first_position: u32,
+}
+
+impl QueryTile {
+    /// The tiles of at most `tile_tokens` that cover `positions` of one sequence, whose rows start at `first_row`.
+    pub fn cover(first_row: usize, slot: u32, positions: Range<u32>, tile_tokens: usize) -> impl Iterator<Item = Self> {
+        positions.clone().step_by(tile_tokens).map(move |first_position| Self {
+            first_row: first_row as u32 + first_position - positions.start,
+            rows: (positions.end - first_position).min(tile_tokens as u32),
+            slot,
+            first_position,
+        })
+    }
 }
 
 /// What all the layers of a step share.

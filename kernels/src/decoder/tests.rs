@@ -179,19 +179,11 @@ fn attention_matches_the_reference() {
             let (mut rows, mut tiles) = (Vec::new(), Vec::new());
             for slot in slots {
                 let (count, start) = (counts[slot], history[slot][0].len());
-                tiles.extend((0..count).step_by(attention.tile_tokens()).filter(|_| count > 1).map(|skipped| {
-                    QueryTile {
-                        first_row: (rows.len() + skipped) as u32,
-                        rows: attention.tile_tokens().min(count - skipped) as u32,
-                        slot: slot as u32,
-                        first_position: (start + skipped) as u32,
-                    }
-                }));
-                rows.extend((start..start + count).map(|at| TokenRow {
-                    token: 0,
-                    slot: slot as u32,
-                    position: at as u32,
-                }));
+                let (slot, positions) = (slot as u32, start as u32..(start + count) as u32);
+                if count > 1 {
+                    tiles.extend(QueryTile::cover(rows.len(), slot, positions.clone(), attention.tile_tokens()));
+                }
+                rows.extend(positions.map(|position| TokenRow { token: 0, slot, position }));
             }
             let (tokens, qkv) = (rows.len(), b.values(rows.len() * width, 2.0));
             let (row_buffer, tile_buffer, qkv_buffer) = (b.upload(&rows), b.upload(&tiles), b.upload(&b.bits(&qkv)));

@@ -7,8 +7,8 @@ use rankwise_kernels::sampler::Rule;
 use rankwise_kernels::sampler::gpu::{BIASES, Batch, GpuSampler};
 pub use rankwise_kernels::sampler::gpu::{Plan as SamplerPlan, SampleRow};
 
-use super::DeviceCollectives;
-use crate::backend::{Result, STEPS_IN_FLIGHT};
+use super::{DeviceCollectives, STEPS_IN_FLIGHT};
+use crate::backend::Result;
 use crate::sampling::{Logprobs, MAX_HELD_TOKENS, MAX_LOGIT_BIASES, Sampled, SequenceSampling, SlotState};
 use crate::{Slot, Token};
 
