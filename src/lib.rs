@@ -3,10 +3,12 @@
 pub mod backend;
 pub mod comm;
 pub mod model;
+pub mod runtime;
 pub mod sampling;
 pub mod text;
 
 mod ids;
+mod scheduler;
 
 pub use ids::{Page, Slot, Token};
 pub use rankwise_kernels::DType;

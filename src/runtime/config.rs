@@ -1,0 +1,102 @@
+//! The options that a runtime is built with.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use super::RuntimeError;
+use crate::DType;
+use crate::comm::{DEFAULT_TIMEOUT, Joined};
+
+/// A kind of device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceKind {
+    /// The host's cores.
+    Cpu,
+    /// An NVIDIA GPU, Ampere or later.
+    Cuda,
+}
+
+/// How to run a model. `None` leaves the choice to the runtime.
+#[derive(Clone, Debug)]
+pub struct RuntimeConfig {
+    /// By default the GPU, if the machine has one.
+    pub device: Option<DeviceKind>,
+    /// By default the model's own type, with bf16 in place of f32 on a GPU.
+    pub dtype: Option<DType>,
+    /// Threads for each CPU rank. By default the ranks divide the cores.
+    pub threads: Option<NonZeroUsize>,
+    /// The most tokens in a prompt and its answer. By default the model's context, or as much of it as fits.
+    pub max_model_len: Option<NonZeroUsize>,
+    /// The most sequences that run at once. By default 256 on a GPU and 32 on the CPU.
+    pub max_num_seqs: Option<NonZeroUsize>,
+    /// The most tokens in one step, which longer prompts are cut to. By default 8,192 on a GPU and 512 on the CPU.
+    pub max_num_batched_tokens: Option<NonZeroUsize>,
+    /// The most of each GPU's memory to take, from 0 to 1.
+    pub gpu_memory_utilization: f64,
+    /// The ranks.
+    pub parallel: ParallelExecutionConfig,
+}
+
+impl Default for RuntimeConfig {
+    fn default() -> Self {
+        Self {
+            device: None,
+            dtype: None,
+            threads: None,
+            max_model_len: None,
+            max_num_seqs: None,
+            max_num_batched_tokens: None,
+            gpu_memory_utilization: 0.9,
+            parallel: ParallelExecutionConfig::default(),
+        }
+    }
+}
+
+/// Which ranks there are, and which of them this process runs.
+#[derive(Clone, Debug)]
+pub struct ParallelExecutionConfig {
+    /// The ranks that each layer is split over.
+    pub tensor_parallel_size: usize,
+    /// The job that this process is one rank of. Without it, all ranks are threads of this process.
+    pub job: Option<Joined>,
+    /// The GPU of each of this process's ranks. If empty, the ranks on a node take its GPUs in turn.
+    pub local_rank_devices: Vec<usize>,
+    /// How long one of those threads may keep the others waiting.
+    pub comm_timeout: Duration,
+}
+
+impl Default for ParallelExecutionConfig {
+    fn default() -> Self {
+        Self::threads(1)
+    }
+}
+
+impl ParallelExecutionConfig {
+    /// This many tensor-parallel ranks, all in this process.
+    pub fn threads(ranks: usize) -> Self {
+        Self { tensor_parallel_size: ranks, job: None, local_rank_devices: Vec::new(), comm_timeout: DEFAULT_TIMEOUT }
+    }
+
+    /// One tensor-parallel rank in each process of a job.
+    pub fn process(job: Joined) -> Self {
+        Self { job: Some(job.clone()), ..Self::threads(job.comm.n_ranks()) }
+    }
+
+    /// Runs `load` on each node's first rank and then on the others, so that rank 0 is the one to show a
+    /// download's progress and the rest find the files cached. *Collective.*
+    pub(super) fn load_once_per_node<T>(
+        &self,
+        load: impl FnOnce() -> Result<T, RuntimeError>,
+    ) -> Result<T, RuntimeError> {
+        let Some(Joined { comm, local_rank, .. }) = &self.job else { return load() };
+        let _busy = comm.busy();
+        if *local_rank > 0 {
+            comm.sync(true)?;
+        }
+        let loaded = load().inspect_err(|error| _ = comm.abort(error))?;
+        if *local_rank == 0 {
+            comm.sync(true)?;
+        }
+        Ok(loaded)
+    }
+}

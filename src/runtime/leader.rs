@@ -1,0 +1,88 @@
+//! The main loop, on rank 0: take orders, plan a step, run it on all ranks, hand out its tokens.
+
+use std::collections::HashMap;
+use std::sync::mpsc::{Receiver, TryRecvError};
+
+use super::answer::Answer;
+use super::rank::{Command, LlmRankRuntime};
+use super::{RequestError, RuntimeError};
+use crate::backend::Backend;
+use crate::sampling::Sampled;
+use crate::scheduler::{FinishReason, Progress, RequestId, Scheduler, Sequence};
+
+/// What callers' threads ask of the leader. It stops when they have all gone.
+pub(super) enum Order {
+    Answer(Box<(Sequence, Answer)>),
+    Cancel(RequestId),
+    WarmUp,
+}
+
+/// The only rank that decides anything. Open answers are dropped with it, which fails them.
+pub(super) struct Leader<'a, B: Backend> {
+    rank: &'a mut LlmRankRuntime<B>,
+    orders: Receiver<Order>,
+    scheduler: Scheduler,
+    answers: HashMap<RequestId, Answer>,
+}
+
+impl<'a, B: Backend> Leader<'a, B> {
+    pub fn new(rank: &'a mut LlmRankRuntime<B>, orders: Receiver<Order>) -> Self {
+        Self { scheduler: Scheduler::new(rank.limits, rank.capacity), rank, orders, answers: HashMap::new() }
+    }
+
+    pub fn run(mut self) -> Result<(), RuntimeError> {
+        while self.take_orders()? {
+            // The next step goes out before the last one is awaited, so the device never waits for the host.
+            if let Some(step) = self.scheduler.plan() {
+                self.rank.announce(Command::Step(step))?;
+                if !self.rank.is_full() {
+                    continue;
+                }
+            }
+            if self.scheduler.steps_in_flight() > 0 {
+                let outcomes = self.rank.collect()?;
+                self.scheduler.retire(outcomes).into_iter().for_each(|progress| self.deliver(progress));
+            }
+        }
+        self.answers.drain().for_each(|(_, answer)| answer.fail(RequestError::Cancelled));
+        self.rank.announce(Command::Stop)
+    }
+
+    /// Carries out the orders that have arrived, sleeping for one when idle. Returns whether to go on.
+    fn take_orders(&mut self) -> Result<bool, RuntimeError> {
+        loop {
+            let order = if self.scheduler.is_idle() {
+                let _idle_is_not_stalled = self.rank.comm.busy();
+                self.orders.recv().map_err(TryRecvError::from)
+            } else {
+                self.orders.try_recv()
+            };
+            match order {
+                Ok(Order::Answer(request)) => {
+                    let (sequence, answer) = *request;
+                    self.answers.insert(sequence.id, answer);
+                    self.scheduler.add(sequence);
+                }
+                Ok(Order::Cancel(id)) => self.end(id, Err(RequestError::Cancelled)),
+                Ok(Order::WarmUp) => self.rank.announce(Command::WarmUp)?,
+                Err(reason) => return Ok(reason == TryRecvError::Empty),
+            }
+        }
+    }
+
+    fn deliver(&mut self, Progress { id, sampled, finish }: Progress) {
+        let Sampled::Token(token, logprobs) = sampled else { return self.end(id, Err(RequestError::NoToken)) };
+        if let Some(reason) = self.answers.get_mut(&id).and_then(|answer| answer.push(token, logprobs, finish)) {
+            self.end(id, Ok(reason));
+        }
+    }
+
+    fn end(&mut self, id: RequestId, outcome: Result<FinishReason, RequestError>) {
+        let Some(answer) = self.answers.remove(&id) else { return };
+        self.scheduler.remove(id);
+        match outcome {
+            Ok(reason) => answer.finish(reason),
+            Err(error) => answer.fail(error),
+        }
+    }
+}

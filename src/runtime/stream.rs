@@ -1,0 +1,47 @@
+//! A request's events as an iterator.
+
+use std::sync::mpsc::{self, Receiver};
+
+use super::{Event, LlmInferenceRuntime, Request, RequestError, RequestId, Response};
+
+/// The events of one request, ending with [`Event::Done`]. Dropping it before that cancels the request.
+pub struct ResponseStream<'a> {
+    runtime: &'a LlmInferenceRuntime,
+    id: RequestId,
+    events: Receiver<Event>,
+}
+
+impl<'a> ResponseStream<'a> {
+    pub(super) fn start(runtime: &'a LlmInferenceRuntime, request: Request) -> Result<Self, RequestError> {
+        let (sender, events) = mpsc::channel();
+        let id = runtime.submit_with(request, move |event| drop(sender.send(event)))?;
+        Ok(Self { runtime, id, events })
+    }
+
+    /// The request's id.
+    pub fn id(&self) -> RequestId {
+        self.id
+    }
+
+    /// Skips to the complete answer.
+    pub fn wait(self) -> Result<Response, RequestError> {
+        match self.last() {
+            Some(Event::Done(outcome)) => outcome,
+            _ => Err(RequestError::Invalid("the stream has already been read to its end".into())),
+        }
+    }
+}
+
+impl Iterator for ResponseStream<'_> {
+    type Item = Event;
+
+    fn next(&mut self) -> Option<Event> {
+        self.events.recv().ok()
+    }
+}
+
+impl Drop for ResponseStream<'_> {
+    fn drop(&mut self) {
+        self.runtime.cancel(self.id);
+    }
+}
