@@ -15,11 +15,7 @@ impl Status {
     pub const FAILURE: Self = Self(1);
     pub const USAGE: Self = Self(2);
     /// A file of requests was finished, but some of its lines were rejected.
-    #[allow(dead_code)]
     pub const REJECTED: Self = Self(3);
-    /// A file of requests was interrupted.
-    #[allow(dead_code)]
-    pub const INTERRUPTED: Self = Self(75);
 
     /// The status that `error` calls for.
     pub fn of_error(error: &anyhow::Error) -> Self {

@@ -1,9 +1,11 @@
 //! The command line: one file per subcommand, each of which parses, calls the library and prints.
 
+mod bench;
 mod exit;
+mod generate;
 mod launch;
 mod logging;
-#[allow(dead_code)]
+mod model;
 mod ranks;
 
 use std::ffi::OsString;
@@ -27,7 +29,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Generate(Box<generate::Generate>),
     Launch(launch::Launch),
+    #[command(subcommand)]
+    Bench(Box<bench::Bench>),
     #[command(name = rankwise_launcher::AGENT_SUBCOMMAND, hide = true)]
     NodeAgent,
 }
@@ -37,6 +42,8 @@ pub fn main() -> Status {
     let Cli { command, log_level } = parse(std::env::args_os().collect()).unwrap_or_else(|error| error.exit());
     logging::init(log_level);
     let result = match command {
+        Command::Generate(generate) => generate.run(),
+        Command::Bench(bench) => bench.run(),
         Command::Launch(launch) => launch.run(log_level),
         Command::NodeAgent => rankwise_launcher::run_agent().map(|()| Status::SUCCESS).map_err(Into::into),
     };

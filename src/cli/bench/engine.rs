@@ -1,0 +1,168 @@
+//! `rankwise bench engine`: whole requests through the library, on random prompts.
+
+use std::io::Write;
+use std::sync::mpsc;
+use std::time::Instant;
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use rankwise::Token;
+use rankwise::runtime::{DeviceKind, Event, LlmInferenceRuntime, Prompt, Request, SamplingOptions};
+use serde_json::json;
+
+use crate::cli::exit::Status;
+use crate::cli::model::ModelOptions;
+
+/// What a workload reports.
+#[derive(Clone, Copy)]
+enum Figure {
+    OutputRate,
+    PromptRate,
+    Milliseconds,
+}
+
+#[derive(Clone, Copy)]
+enum Sampling {
+    Greedy,
+    /// Top-k 50, top-p 0.9, temperature 0.8.
+    Sampled,
+}
+
+/// Name; requests, prompt tokens and output tokens; sampling; runs to take the median of; figure.
+#[derive(Clone, Copy)]
+struct Workload(&'static str, [usize; 3], Sampling, usize, Figure);
+
+use Figure::{Milliseconds, OutputRate, PromptRate};
+use Sampling::{Greedy, Sampled};
+
+const GPU_WORKLOADS: [Workload; 10] = [
+    Workload("single", [1, 128, 512], Greedy, 3, OutputRate),
+    Workload("single-sampled", [1, 128, 512], Sampled, 3, OutputRate),
+    Workload("single-long", [1, 8192, 256], Greedy, 1, OutputRate),
+    Workload("batch-8", [8, 128, 256], Sampled, 3, OutputRate),
+    Workload("batch-64", [64, 128, 256], Sampled, 3, OutputRate),
+    Workload("short", [1024, 128, 128], Sampled, 1, OutputRate),
+    Workload("long", [256, 1000, 500], Sampled, 1, OutputRate),
+    Workload("first-token-128", [1, 128, 1], Greedy, 5, Milliseconds),
+    Workload("first-token-2048", [1, 2048, 1], Greedy, 5, Milliseconds),
+    Workload("first-token-8192", [1, 8192, 1], Greedy, 5, Milliseconds),
+];
+
+const CPU_WORKLOADS: [Workload; 3] = [
+    Workload("prefill-512", [1, 512, 1], Greedy, 3, PromptRate),
+    Workload("decode-1", [1, 1, 128], Greedy, 3, OutputRate),
+    Workload("decode-16", [16, 1, 128], Greedy, 3, OutputRate),
+];
+
+/// Time the engine on standard workloads; `ready` is the time from the start to a first token
+#[derive(Args)]
+pub struct Engine {
+    /// The workloads to run [default: the first ten on a GPU, the last three on the CPU]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = workload_by_name())]
+    workload: Vec<Workload>,
+
+    /// Print a line of JSON for each figure
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+fn workload_by_name() -> impl TypedValueParser<Value = Workload> {
+    let all = || GPU_WORKLOADS.into_iter().chain(CPU_WORKLOADS);
+    PossibleValuesParser::new(all().map(|workload| workload.0))
+        .try_map(move |name| all().find(|workload| workload.0 == name).ok_or("no such workload"))
+}
+
+impl Engine {
+    pub fn run(self) -> anyhow::Result<Status> {
+        let started = Instant::now();
+        self.model.run(|| Ok(()), |runtime, ()| self.measure(runtime, started))
+    }
+
+    fn measure(&self, runtime: &LlmInferenceRuntime, started: Instant) -> anyhow::Result<Status> {
+        let mut random = StdRng::seed_from_u64(0);
+        time(runtime, [1, 1, 1], Greedy, &mut random)?;
+        self.print("ready", started.elapsed().as_secs_f64(), "s")?;
+
+        runtime.capture_decoding_cuda_graph();
+        let workloads = match runtime.device() {
+            _ if !self.workload.is_empty() => &self.workload[..],
+            DeviceKind::Cuda => &GPU_WORKLOADS,
+            DeviceKind::Cpu => &CPU_WORKLOADS,
+        };
+        for &Workload(name, sizes @ [requests, prompt, output], sampling, runs, figure) in workloads {
+            if prompt + output > runtime.limits().max_len {
+                tracing::warn!("skipping {name}: it needs a context of {} tokens", prompt + output);
+                continue;
+            }
+            // One short run first, untimed, so that no figure includes loading a library's kernels.
+            time(runtime, [requests.min(8), prompt, output.min(4)], sampling, &mut random)?;
+            let mut times =
+                (0..runs).map(|_| time(runtime, sizes, sampling, &mut random)).collect::<Result<Vec<_>, _>>()?;
+            times.sort_by(f64::total_cmp);
+            let seconds = times[runs / 2];
+            match figure {
+                OutputRate => self.print(name, (requests * output) as f64 / seconds, "tokens/s"),
+                PromptRate => self.print(name, (requests * prompt) as f64 / seconds, "tokens/s"),
+                Milliseconds => self.print(name, seconds * 1e3, "ms"),
+            }?;
+        }
+        Ok(Status::SUCCESS)
+    }
+
+    fn print(&self, workload: &str, value: f64, unit: &str) -> std::io::Result<()> {
+        match self.json {
+            true => writeln!(std::io::stdout(), "{}", json!({"workload": workload, "value": value, "unit": unit})),
+            false => writeln!(std::io::stdout(), "{workload:17} {value:10.2} {unit}"),
+        }
+    }
+}
+
+/// The seconds from submitting all the requests to the end of the last answer.
+fn time(
+    runtime: &LlmInferenceRuntime,
+    [requests, prompt, output]: [usize; 3],
+    sampling: Sampling,
+    random: &mut StdRng,
+) -> anyhow::Result<f64> {
+    let (temperature, top_k, top_p) = match sampling {
+        Greedy => (0.0, 0, 1.0),
+        Sampled => (0.8, 50, 0.9),
+    };
+    let vocab = runtime.model_config().vocab as u32;
+    let request = |_| Request {
+        sampling: SamplingOptions {
+            temperature: Some(temperature),
+            top_k: Some(top_k),
+            top_p: Some(top_p),
+            min_p: Some(0.0),
+            repetition_penalty: Some(1.0),
+            seed: Some(random.random()),
+            ..SamplingOptions::default()
+        },
+        max_tokens: Some(output),
+        ignore_eos: true,
+        ..Request::new(Prompt::Tokens((0..prompt).map(|_| Token(random.random_range(0..vocab))).collect()))
+    };
+    let requests: Vec<Request> = (0..requests).map(request).collect();
+
+    let (sender, outcomes) = mpsc::channel();
+    let started = Instant::now();
+    for request in requests {
+        let sender = sender.clone();
+        runtime.submit_with(request, move |event| {
+            if let Event::Done(outcome) = event {
+                let _ = sender.send(outcome);
+            }
+        })?;
+    }
+    drop(sender);
+    for outcome in outcomes {
+        anyhow::ensure!(outcome?.token_ids.len() == output, "an answer ended early");
+    }
+    Ok(started.elapsed().as_secs_f64())
+}

@@ -1,0 +1,21 @@
+//! `rankwise bench`: the benchmarks.
+
+mod engine;
+
+use clap::Subcommand;
+
+use super::exit::Status;
+
+/// Measure speed
+#[derive(Subcommand)]
+pub enum Bench {
+    Engine(engine::Engine),
+}
+
+impl Bench {
+    pub fn run(self) -> anyhow::Result<Status> {
+        match self {
+            Self::Engine(engine) => engine.run(),
+        }
+    }
+}

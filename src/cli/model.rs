@@ -1,0 +1,115 @@
+//! The model options, and running a command on a loaded model.
+
+use std::num::NonZeroUsize;
+
+use clap::{Args, ValueEnum};
+use rankwise::DType;
+use rankwise::runtime::{DeviceKind, LlmInferenceRuntime, ModelSource, ParallelExecutionConfig, RuntimeConfig};
+
+use super::exit::Status;
+use super::ranks::{RankOptions, Ranks};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DTypeChoice {
+    Auto,
+    Bf16,
+    F16,
+    F32,
+}
+
+// The options of every command that runs a model.
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelOptions {
+    /// A folder, or a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct
+    #[arg(long, value_name = "M")]
+    model: String,
+
+    /// Where to run; auto takes the GPU if there is one
+    #[arg(long, default_value = "auto")]
+    device: DeviceChoice,
+
+    /// The type to compute in; auto is the model's own, and f32 needs the CPU
+    #[arg(long, default_value = "auto")]
+    dtype: DTypeChoice,
+
+    /// Threads for each CPU rank [default: the ranks divide the cores]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+
+    /// The most tokens in a prompt and its answer [default: the model's context]
+    #[arg(long, value_name = "N")]
+    max_model_len: Option<NonZeroUsize>,
+
+    /// The most sequences that run at once [default: 256 on a GPU, 32 on the CPU]
+    #[arg(long, value_name = "N")]
+    pub max_num_seqs: Option<NonZeroUsize>,
+
+    /// The most tokens in one step; longer prompts are fed in chunks [default: 8192 on a GPU, 512 on the CPU]
+    #[arg(long, value_name = "N")]
+    max_num_batched_tokens: Option<NonZeroUsize>,
+
+    /// The most of each GPU's memory to take
+    #[arg(long, value_name = "FRACTION", default_value_t = RuntimeConfig::default().gpu_memory_utilization)]
+    gpu_memory_utilization: f64,
+
+    /// Build the model from its config.json alone, to measure speed; prompts must be token ids
+    #[arg(long)]
+    random_weights: bool,
+
+    #[command(flatten)]
+    ranks: RankOptions,
+}
+
+impl ModelOptions {
+    /// Loads the model on every rank. Rank 0 runs `prepare` before that, so that its errors come at once, and
+    /// `lead` after; the other ranks serve until it is done.
+    pub fn run<T>(
+        &self,
+        prepare: impl FnOnce() -> anyhow::Result<T>,
+        lead: impl FnOnce(&LlmInferenceRuntime, T) -> anyhow::Result<Status>,
+    ) -> anyhow::Result<Status> {
+        self.ranks.run(|ranks| {
+            let (leads, parallel) = match ranks {
+                Ranks::Joined(job) => (job.comm.rank() == 0, ParallelExecutionConfig::process(job)),
+                Ranks::InProcess(ranks) => (true, ParallelExecutionConfig::threads(ranks)),
+            };
+            let prepared = leads.then(prepare).transpose()?;
+            let source = if self.random_weights { ModelSource::RandomWeights } else { ModelSource::Checkpoint };
+            let runtime = LlmInferenceRuntime::load(source(&self.model), self.config(parallel))?;
+            let status = prepared.map_or(Ok(Status::SUCCESS), |prepared| lead(&runtime, prepared));
+            // A rank's failure explains whatever `lead` met.
+            runtime.shutdown()?;
+            status
+        })
+    }
+
+    fn config(&self, parallel: ParallelExecutionConfig) -> RuntimeConfig {
+        RuntimeConfig {
+            device: match self.device {
+                DeviceChoice::Auto => None,
+                DeviceChoice::Cpu => Some(DeviceKind::Cpu),
+                DeviceChoice::Cuda => Some(DeviceKind::Cuda),
+            },
+            dtype: match self.dtype {
+                DTypeChoice::Auto => None,
+                DTypeChoice::Bf16 => Some(DType::Bf16),
+                DTypeChoice::F16 => Some(DType::F16),
+                DTypeChoice::F32 => Some(DType::F32),
+            },
+            threads: self.threads,
+            max_model_len: self.max_model_len,
+            max_num_seqs: self.max_num_seqs,
+            max_num_batched_tokens: self.max_num_batched_tokens,
+            gpu_memory_utilization: self.gpu_memory_utilization,
+            parallel: ParallelExecutionConfig { comm_timeout: self.ranks.timeout(), ..parallel },
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Each failure gives one clear message, on one rank or several. The harness checks that nothing is left running.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
+use std::process::Stdio;
+
+use serde_json::json;
+
+use crate::harness::{answer, copy_of, generate, parse_lines, patch, run, tiny};
+
+#[track_caller]
+fn assert_one_message(model: impl AsRef<Path>, options: &str, prompt: &str, words: &str) {
+    for ranks in ["", "-n 3", "-n 3 --comm thread"] {
+        let run = run(generate(&model, &format!("--raw {ranks} {options}")).arg(prompt), "");
+        let message = run.stderr.trim_end();
+        assert!(
+            message.starts_with("error: ") && message.contains(words) && !message.contains('\n'),
+            "{ranks}: {message}"
+        );
+        assert_eq!((run.status, run.stdout.as_str()), (1, ""));
+    }
+}
+
+#[test]
+fn a_missing_checkpoint() {
+    let model = copy_of("llama-llama3");
+    std::fs::remove_file(model.path().join("model-00002-of-00003.safetensors")).unwrap();
+    assert_one_message(&model, "", "hi", "model-00002-of-00003.safetensors is missing");
+    assert_one_message(model.path().join("elsewhere"), "", "hi", "elsewhere");
+}
+
+#[test]
+fn a_truncated_checkpoint() {
+    let model = copy_of("qwen2-window");
+    let file = std::fs::File::options().write(true).open(model.path().join("model.safetensors")).unwrap();
+    file.set_len(file.metadata().unwrap().len() - 100).unwrap();
+    assert_one_message(&model, "", "hi", "model.safetensors");
+}
+
+#[test]
+fn a_missing_tokenizer() {
+    let model = copy_of("qwen2-window");
+    std::fs::remove_file(model.path().join("tokenizer.json")).unwrap();
+    assert_one_message(&model, "", "hi", "no tokenizer.json");
+}
+
+#[test]
+fn an_unsupported_architecture() {
+    let model = copy_of("llama-default");
+    patch(model.path().join("config.json"), json!({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}));
+    assert_one_message(&model, "", "hi", "gpt2");
+}
+
+#[test]
+fn a_model_too_large_for_memory() {
+    let model = copy_of("llama-default");
+    let huge = json!({"hidden_size": 32768, "intermediate_size": 131072, "num_hidden_layers": 900, "num_attention_heads": 256, "num_key_value_heads": 8, "head_dim": 128});
+    patch(model.path().join("config.json"), huge);
+    assert_one_message(&model, "--random-weights", "hi", "too large for memory");
+}
+
+#[test]
+fn an_over_long_prompt() {
+    assert_one_message(tiny("llama-default"), "--max-model-len 20", &"word ".repeat(30), "at most 20");
+}
+
+#[test]
+fn more_ranks_than_heads() {
+    let run = run(&mut generate(tiny("llama-default"), "-n 20 hi"), "");
+    assert!(run.status == 1 && run.stderr.lines().count() == 1 && run.stderr.contains("use at most"), "{}", run.stderr);
+}
+
+#[test]
+fn an_option_out_of_range_is_wrong_usage() {
+    let run = run(&mut generate(tiny("llama-default"), "--top-p 2 hi"), "");
+    assert!(run.status == 2 && run.stderr.contains("top_p"), "{}", run.stderr);
+}
+
+#[test]
+fn an_invalid_request_costs_only_itself() {
+    let good = json!({"prompt": [4, 5], "max_tokens": 4, "temperature": 0});
+    let bad = [
+        json!({"prompt": [1_000_000]}),
+        json!({"prompt": []}),
+        json!({"prompt": vec![1; 100]}),
+        json!({"prompt": "a", "temperature": -1}),
+        json!({"prompt": "a", "logit_bias": {"1000000": 1}}),
+        json!("not an object"),
+    ];
+    let requests = [std::slice::from_ref(&good), &bad, std::slice::from_ref(&good)].concat();
+    let run = answer(&mut generate(tiny("llama-default"), "-n 2 --max-model-len 64"), &requests);
+    let results = parse_lines(&run.stdout);
+    assert_eq!((run.status, results.len()), (3, 8), "{}", run.stderr);
+    assert!(results[0]["token_ids"].is_array() && results[0]["token_ids"] == results[7]["token_ids"]);
+    for (result, line) in results[1..7].iter().zip(2..) {
+        assert!(result["error"].as_str().unwrap().starts_with(&format!("line {line}: ")), "{result}");
+    }
+}
+
+#[test]
+fn a_killed_rank_ends_the_job_and_is_named() {
+    let logs = tempfile::tempdir().unwrap();
+    let mut command = generate(tiny("llama-default"), "-n 3 --max-tokens 2 --input - --log-dir");
+    command.arg(logs.path()).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut job = command.spawn().unwrap();
+    let mut stdin = job.stdin.take().unwrap();
+    writeln!(stdin, "{}", json!({"prompt": "hi"})).unwrap();
+    assert!(BufReader::new(job.stdout.take().unwrap()).lines().next().unwrap().unwrap().contains("token_ids"));
+
+    let children = |pid: &str| std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
+    let ranks = children(children(&job.id().to_string()).trim());
+    let is_rank_2 = |pid: &&str| {
+        std::fs::read_to_string(format!("/proc/{pid}/environ")).unwrap().split('\0').any(|it| it == "RANK=2")
+    };
+    let pid = ranks.split_whitespace().find(is_rank_2).unwrap().parse().unwrap();
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), nix::sys::signal::SIGKILL).unwrap();
+
+    let output = job.wait_with_output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(!output.status.success() && message.starts_with("error: rank 2"), "{message}");
+    assert!(ranks.split_whitespace().all(|pid| !Path::new("/proc").join(pid).exists()));
+}

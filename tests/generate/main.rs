@@ -1,0 +1,9 @@
+//! `rankwise generate`, `bench engine` and the runtime, from the outside.
+
+mod answers;
+mod failures;
+mod harness;
+mod library;
+mod reference;
+#[path = "../support/mod.rs"]
+mod support;

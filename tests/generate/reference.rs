@@ -1,0 +1,145 @@
+//! Tokens and log-probabilities against those of transformers in float32, which `scripts/make_fixtures.py` saved.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::harness::{SMOLLM2, answer, generate, parse_lines, rankwise, tiny};
+use crate::support;
+
+/// Shorter than most of the prompts.
+const CHUNKED: &str = "--max-num-batched-tokens 32";
+
+fn tiny_models() -> Vec<PathBuf> {
+    let models: Vec<_> = std::fs::read_dir(tiny("")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert_eq!(models.len(), 8);
+    models
+}
+
+/// How a run differs from the reference, up to each answer's first different token.
+#[derive(Debug)]
+struct Difference {
+    /// The fraction of the tokens that come before it.
+    same: f64,
+    worst: f64,
+    root_mean_square: f64,
+}
+
+fn compare(command: &mut Command, fixture: &Path, copies: usize) -> Difference {
+    let read = |name| parse_lines(&std::fs::read_to_string(fixture.join(name)).unwrap().repeat(copies));
+    let (results, expected) = (answer(command, &read("requests.jsonl")).results(), read("expected.jsonl"));
+    assert_eq!(results.len(), expected.len());
+    let (mut errors, mut same, mut tokens) = (Vec::new(), 0, 0);
+    let list = |value: &Value| value.as_array().unwrap().clone();
+    let error = |got: &Value, want: &Value| (got["logprob"].as_f64().unwrap() - want.as_f64().unwrap()).abs();
+    for (result, expected) in results.iter().zip(&expected) {
+        let (got, want) = (list(&result["token_ids"]), list(&expected["token_ids"]));
+        assert_eq!(got.len(), want.len());
+        let agreed = got.iter().zip(&want).take_while(|(got, want)| got == want).count();
+        (same, tokens) = (same + agreed, tokens + want.len());
+        for at in 0..agreed {
+            let (got, want) = (&result["logprobs"][at], list(&expected["top_logprobs"][at]));
+            assert_eq!(list(&got["top"]).len(), want.len());
+            errors.push(error(got, &expected["logprobs"][at]));
+            errors.extend(list(&got["top"]).iter().zip(&want).map(|(got, want)| error(got, &want[1])));
+        }
+    }
+    Difference {
+        same: same as f64 / tokens as f64,
+        worst: errors.iter().copied().fold(0.0, f64::max),
+        root_mean_square: (errors.iter().map(|error| error * error).sum::<f64>() / errors.len() as f64).sqrt(),
+    }
+}
+
+fn assert_exact(model: impl AsRef<Path>, fixture: &Path, options: &str) {
+    let mut command = generate(model, &format!("--dtype f32 {options}"));
+    let difference = compare(&mut command, fixture, 1);
+    assert!(difference.same == 1.0 && difference.worst < 1e-3, "{command:?}: {difference:?}");
+}
+
+#[test]
+fn every_architecture_and_rope_matches_transformers_on_1_to_4_ranks() {
+    for model in tiny_models() {
+        for ranks in 1..=4 {
+            assert_exact(&model, &model, &format!("-n {ranks} {CHUNKED}"));
+        }
+        assert_exact(&model, &model, "-n 2 --comm thread");
+    }
+}
+
+#[test]
+fn smollm2_matches_transformers_on_1_to_9_ranks() {
+    for ranks in 1..=9 {
+        assert_exact(
+            SMOLLM2,
+            &support::fixtures().join("smollm2"),
+            &format!("-n {ranks} --max-num-batched-tokens 128"),
+        );
+    }
+}
+
+/// The bounds leave room for 16-bit rounding, and are far below what a wrong rope, window or bias gives.
+fn assert_near(command: &mut Command, model: &Path, dtype: &str, copies: usize) {
+    let difference = compare(command.args(["--dtype", dtype, "--model"]).arg(model), model, copies);
+    println!("{command:?}: {difference:?}");
+    let (same, error) = if dtype == "f16" { (0.7, 0.02) } else { (0.3, 0.15) };
+    assert!(difference.same > same && difference.root_mean_square < error, "{command:?}: {difference:?}");
+}
+
+fn generate_on(device: &str, options: &str) -> Command {
+    let mut command = rankwise();
+    command.args(["generate", "--gpu-memory-utilization", "0.05", "--device", device]).args(options.split_whitespace());
+    command
+}
+
+fn half_precision_stays_near_float32(device: &str) {
+    std::thread::scope(|scope| {
+        for model in tiny_models() {
+            scope.spawn(move || {
+                assert_near(&mut generate_on(device, CHUNKED), &model, "bf16", 1);
+                // More sequences than the GPU's few-token products take.
+                assert_near(&mut generate_on(device, ""), &model, "f16", 5);
+            });
+        }
+    });
+}
+
+#[test]
+fn half_precision_stays_near_float32_on_the_cpu() {
+    half_precision_stays_near_float32("cpu");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn half_precision_stays_near_float32_on_the_gpu() {
+    half_precision_stays_near_float32("cuda");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_ampere_kernels_stay_near_float32() {
+    let mut command = generate_on("cuda", CHUNKED);
+    assert_near(command.env("RANKWISE_CUDA_TARGET", "compute_80"), &tiny("qwen3-yarn"), "bf16", 3);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn ranks_on_gpus_stay_near_float32() {
+    assert_near(&mut generate_on("cuda", "-n 3"), &tiny("llama-default"), "f16", 1);
+    assert_near(&mut generate_on("cuda", "-n 2 --comm thread"), &tiny("qwen2-window"), "f16", 1);
+}
+
+/// NCCL takes two ranks on one GPU if they claim to be on different hosts.
+#[test]
+#[ignore = "needs a GPU"]
+fn ranks_joined_by_nccl_stay_near_float32() {
+    let logs = tempfile::tempdir().unwrap();
+    let script = r#"NCCL_HOSTID=host$RANK NCCL_SOCKET_IFNAME=lo exec "$0" "$@" < "$REQUESTS" > "$REQUESTS.$RANK""#;
+    let mut command = Command::new("sh");
+    let outer = r#"cat > "$REQUESTS"; "$0" launch -n 2 --log-dir "$LOGS" -- sh -c "$SCRIPT" "$0" "$@" >&2 && cat "$REQUESTS.0""#;
+    command.args(["-c", outer]).arg(support::binary()).args(generate_on("cuda", "").get_args());
+    command.env("SCRIPT", script).env("LOGS", logs.path().join("logs")).env("REQUESTS", logs.path().join("requests"));
+    assert_near(&mut command, &tiny("qwen3-default"), "f16", 1);
+    assert!(std::fs::read_to_string(logs.path().join("logs/rank-1.log")).unwrap().contains("with NCCL"));
+}
