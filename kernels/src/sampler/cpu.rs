@@ -5,11 +5,13 @@
 
 use std::collections::BTreeMap;
 
-use super::math::order;
-use super::{Bias, Contender, Key, Mention, Noise, Passes, Prefix, RADIX_BINS, Rule, weight};
+use super::math::{Weight, order};
+use super::{Bias, Contender, Key, Mention, Noise, Passes, Prefix, RADIX_BINS, Rule};
 use crate::topk::Selector;
 
 const BLOCK: usize = 128;
+/// The logits that one branch covers within a block.
+const RUN: usize = 16;
 
 /// Runs `pass`, which must be inlined, with the widest vectors that the processor has.
 fn vectorized<T>(pass: impl FnOnce() -> T) -> T {
@@ -70,8 +72,8 @@ impl Shard<'_> {
     /// that needs no tally gets the first alone.
     pub fn race(self, rule: &Rule, noise: Noise, best: Key) -> Vec<Contender> {
         let max = best.value();
-        let contender = |logit, score| Contender { logit, score: Key::new(score, logit.token()) };
-        let mut contenders = vec![contender(best, rule.score(max, max, noise.gumbel(best.token())))];
+        let contender = |logit| rule.contender(logit, max, noise);
+        let mut contenders = vec![contender(best)];
         let room = if rule.passes() == Passes::Race { 1 } else { usize::MAX };
         self.for_each_block(
             #[inline(always)]
@@ -83,13 +85,16 @@ impl Shard<'_> {
                 if scaled < rule.floor || scaled + Noise::CEILING < bar {
                     return;
                 }
-                let mut scores = [0.0; BLOCK];
-                for (i, score) in scores.iter_mut().enumerate() {
-                    *score = rule.score(block[i], max, noise.gumbel(first_token.wrapping_add(i as u32)));
+                let mut bounds = [0.0; BLOCK];
+                for (i, bound) in bounds.iter_mut().enumerate() {
+                    *bound = rule.score(block[i], max, noise.bound(first_token.wrapping_add(i as u32)));
                 }
-                if scores.iter().fold(false, |any, &score| any | (score >= bar)) {
-                    for i in (0..BLOCK).filter(|&i| scores[i] >= bar) {
-                        enter(&mut contenders, contender(Key::new(block[i], first_token + i as u32), scores[i]));
+                for (run, start) in bounds.as_chunks::<RUN>().0.iter().zip((0..).step_by(RUN)) {
+                    if !run.iter().fold(false, |any, &bound| any | (bound >= bar)) {
+                        continue;
+                    }
+                    for i in (start..start + RUN).filter(|&i| bounds[i] >= bar) {
+                        enter(&mut contenders, contender(Key::new(block[i], first_token + i as u32)));
                         contenders.truncate(room);
                     }
                 }
@@ -104,9 +109,9 @@ impl Shard<'_> {
         self.for_each_block(
             #[inline(always)]
             |block, first_token, first| {
-                let mut weights = [0; BLOCK];
+                let mut weights = [Weight::default(); BLOCK];
                 for (i, it) in weights.iter_mut().enumerate() {
-                    *it = weight(block[i], max, inverse_temperature);
+                    *it = Weight::new(block[i], max, inverse_temperature);
                 }
                 for (mark, ahead) in marks.iter().zip(&mut sums).filter(|(mark, _)| **mark < first) {
                     let (value, token) = (mark.value(), mark.token());
@@ -115,7 +120,7 @@ impl Shard<'_> {
                         let is_earlier = first_token.wrapping_add(i as u32) < token;
                         let is_ahead = (block[i] > value) | (block[i] == value) & is_earlier;
                         count = count.wrapping_add(is_ahead.into());
-                        mass = mass.wrapping_add(if is_ahead { weights[i] } else { 0 });
+                        mass = mass.wrapping_add(if is_ahead { weights[i] } else { Weight::default() }.fixed());
                     }
                     *ahead = Prefix { count: ahead.count + u64::from(count), mass: ahead.mass + mass };
                 }

@@ -81,8 +81,7 @@ DEVICE u64 weight(f32 logit, f32 top, f32 inverse_temperature) {
     f32 rounded = __fadd_rn(power, ROUNDER);
     u32 scaled = __float_as_uint(horner(power - __fsub_rn(rounded, ROUNDER), 0.00015453163f, 0.0013390863f,
                                         0.009618083f, 0.05550357f, 0.2402265f, LN_2, 1.0f));
-    u32 shift = __float_as_uint(ROUNDER) - __float_as_uint(rounded) + 127 - (scaled >> 23);
-    return u64((scaled & 0x7fffff) | 0x800000) << (WEIGHT_BITS - 23) >> min(shift, 63u);
+    return __float2ull_rz(__uint_as_float(scaled + ((__float_as_uint(rounded) + WEIGHT_BITS) << 23)));
 }
 
 DEVICE f32 log_probability(f32 logit, f32 top, u64 mass) {

@@ -91,7 +91,18 @@ impl Noise {
     /// A token's noise.
     #[inline(always)]
     pub fn gumbel(self, token: u32) -> f32 {
-        gumbel(scramble(scramble(token ^ self.0 as u32).wrapping_add((self.0 >> 32) as u32)))
+        gumbel(self.bits(token))
+    }
+
+    /// A little more than a token's noise, at a fraction of the cost.
+    #[inline(always)]
+    pub(super) fn bound(self, token: u32) -> f32 {
+        gumbel_bound(self.bits(token))
+    }
+
+    #[inline(always)]
+    fn bits(self, token: u32) -> u32 {
+        scramble(scramble(token ^ self.0 as u32).wrapping_add((self.0 >> 32) as u32))
     }
 }
 
@@ -103,11 +114,23 @@ fn scramble(x: u32) -> u32 {
     x ^ x >> 16
 }
 
+/// A number above 0 and below 1.
+#[inline(always)]
+fn uniform(bits: u32) -> f32 {
+    const STEP: f32 = 1.0 / (1u32 << 31) as f32;
+    ((bits >> 1) as i32 as f32).mul_add(STEP, STEP / 2.0).min(1f32.next_down())
+}
+
+/// The noise is at most −ln(v), and the bits of v, read as a number, are at most 127 + log₂(v).
+#[inline(always)]
+fn gumbel_bound(bits: u32) -> f32 {
+    (uniform(bits).to_bits() as i32 as f32).mul_add(-LN_2 / (1 << 23) as f32, 127.001 * LN_2)
+}
+
 /// −ln(−ln(1 − v)) for a uniform v. Unlikely tokens win when v is tiny, where this form keeps all 31 bits.
 #[inline(always)]
 fn gumbel(bits: u32) -> f32 {
-    const STEP: f32 = 1.0 / (1u32 << 31) as f32;
-    let v = ((bits >> 1) as i32 as f32).mul_add(STEP, STEP / 2.0).min(1f32.next_down());
+    let v = uniform(bits);
     let (exponent, fraction) = split(1.0 - v);
     -ln(-ln_of_parts(exponent, if exponent == 0 { -v } else { fraction }))
 }
@@ -149,15 +172,31 @@ pub(super) fn below(logit: f32, max: f32) -> f32 {
 
 /// A token's probability over that of the best token, in fixed point, so that sums are the same in any order.
 #[inline(always)]
-pub fn weight(logit: f32, max: f32, inverse_temperature: f32) -> u64 {
-    // Adding this rounds to a whole number, and leaves that number in the low bits.
-    const ROUNDER: f32 = (3 << 22) as f32;
-    let power = (below(logit, max) * inverse_temperature * LOG2_E).max(-63.0);
-    let rounded = power + ROUNDER;
-    let scaled = horner(EXP2_SERIES, power - (rounded - ROUNDER)).to_bits();
-    let mantissa = u64::from(scaled & 0x7f_ffff | 0x80_0000);
-    let shift = ROUNDER.to_bits().wrapping_sub(rounded.to_bits()).wrapping_add(127).wrapping_sub(scaled >> 23);
-    mantissa << (WEIGHT_BITS - 23) >> shift.min(63)
+pub(super) fn weight(logit: f32, max: f32, inverse_temperature: f32) -> u64 {
+    Weight::new(logit, max, inverse_temperature).fixed()
+}
+
+/// A [`weight`] before its fraction is dropped. Loops that keep the two steps apart use wider vectors.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Weight(f32);
+
+impl Weight {
+    #[inline(always)]
+    pub fn new(logit: f32, max: f32, inverse_temperature: f32) -> Self {
+        // Adding this rounds to a whole number, and leaves that number in the low bits.
+        const ROUNDER: f32 = (3 << 22) as f32;
+        let power = below(logit, max) * inverse_temperature * LOG2_E;
+        let power = if power > -63.0 { power.min(0.0) } else { -63.0 };
+        let rounded = power + ROUNDER;
+        let exponent = rounded.to_bits().wrapping_add(WEIGHT_BITS) << 23;
+        Self(f32::from_bits(horner(EXP2_SERIES, power - (rounded - ROUNDER)).to_bits().wrapping_add(exponent)))
+    }
+
+    #[inline(always)]
+    pub fn fixed(self) -> u64 {
+        // SAFETY: `new` bounds the power whatever its arguments, so the value is from 0 to 2⁴⁰.
+        unsafe { self.0.to_int_unchecked::<i64>() as u64 }
+    }
 }
 
 /// The log-probability of `logit` in a row whose weights at temperature 1 sum to `mass`.
@@ -175,6 +214,7 @@ mod tests {
             let v = (f64::from(bits >> 1) + 0.5) / 2f64.powi(31);
             let exact = -(-(-v).ln_1p()).ln();
             assert!((f64::from(gumbel(bits)) - exact).abs() < 2e-5, "{bits}");
+            assert!(gumbel_bound(bits) > gumbel(bits).max(0.0), "{bits}");
         }
         assert!(gumbel(0) < Noise::CEILING && gumbel(0) - gumbel(u32::MAX) < Noise::SPREAD);
     }

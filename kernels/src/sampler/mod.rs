@@ -12,5 +12,5 @@ pub mod gpu;
 mod math;
 mod rule;
 
-pub use math::{Key, Noise, log_probability, mix_seed, weight};
+pub use math::{Key, Noise, log_probability, mix_seed};
 pub use rule::{Bias, CONTENDERS, Contender, Mention, Passes, Prefix, RADIX_BINS, RADIX_ROUNDS, Rule, SHORTLIST};

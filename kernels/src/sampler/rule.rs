@@ -86,6 +86,13 @@ impl Rule {
         if scaled >= self.floor { scaled + gumbel } else { f32::NEG_INFINITY }
     }
 
+    /// A token with its score.
+    #[inline(always)]
+    pub(super) fn contender(&self, logit: Key, max: f32, noise: Noise) -> Contender {
+        let score = self.score(logit.value(), max, noise.gumbel(logit.token()));
+        Contender { logit, score: Key::new(score, logit.token()) }
+    }
+
     /// Whether top-k and top-p keep a token with this much ahead of it, when top-k keeps `total` mass.
     pub fn keeps(&self, ahead: Prefix, total: u64) -> bool {
         ahead.count < self.top_k.into()
@@ -109,7 +116,7 @@ impl Rule {
             ahead = Prefix { count: ahead.count + 1, mass: ahead.mass + weight(key) };
             kept
         });
-        kept.copied().max_by_key(|key| Key::new(self.score(key.value(), max, noise.gumbel(key.token())), key.token()))
+        kept.copied().max_by_key(|&key| self.contender(key, max, noise).score)
     }
 
     /// Applies the penalties to the logit of a token that the sequence has mentioned.
