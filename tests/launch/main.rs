@@ -3,5 +3,6 @@
 mod basics;
 mod ending;
 mod harness;
+mod leader;
 #[path = "../support/mod.rs"]
 mod support;
