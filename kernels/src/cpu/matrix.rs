@@ -86,6 +86,7 @@ impl Cpu {
 
         let (block, panel_words) = (block::words(dtype), shape.panel_words(dtype));
         let mut words = self.arena.take(shape.panels() * panel_words)?;
+        self.arena.back(&self.pool);
         self.pool.for_each_chunk(&mut words, panel_words, |panel, words| {
             let (mut values, mut converted) = (Vec::new(), Vec::new());
             for (strip, lane, index) in shape.sources(panel) {

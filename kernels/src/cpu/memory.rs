@@ -5,13 +5,16 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 
+use super::ThreadPool;
 use super::simd::{LANES, Lanes};
 
 const HUGE_PAGE: usize = 2 << 20;
 /// The least that an arena maps at once, in bytes.
-const CHUNK: usize = 64 << 20;
+const CHUNK: usize = 256 << 20;
+/// The most huge pages that an arena backs before they are asked for.
+const MAX_BACKED_AHEAD: usize = 8;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -61,6 +64,8 @@ impl DerefMut for Floats {
 pub(crate) struct Arena {
     chunk: Option<Arc<MmapRaw>>,
     used: usize,
+    /// The huge pages of the chunk that are backed.
+    backed: usize,
 }
 
 /// Zeroed words that start on a cache line, and cost no memory until they are written.
@@ -81,14 +86,27 @@ impl Arena {
                     .no_reserve_swap()
                     .map_anon()?;
                 // Only a hint: a kernel without huge pages refuses it.
-                let _ = map.advise(memmap2::Advice::HugePage);
-                self.used = 0;
+                let _ = map.advise(Advice::HugePage);
+                (self.used, self.backed) = (0, 0);
                 self.chunk.insert(Arc::new(map.into()))
             }
         };
         let region = Region { chunk: Arc::clone(chunk), offset: self.used, words };
         self.used += bytes;
         Ok(region)
+    }
+
+    /// Backs what has been taken, a huge page to a thread. Threads that fault on the same one would each clear a page.
+    pub(crate) fn back(&mut self, pool: &ThreadPool) {
+        let Some(chunk) = &self.chunk else { return };
+        let missing = self.used.div_ceil(HUGE_PAGE).saturating_sub(self.backed);
+        let pages =
+            missing.next_multiple_of(pool.threads().min(MAX_BACKED_AHEAD)).min(chunk.len() / HUGE_PAGE - self.backed);
+        // If the kernel is too old for this, the first write backs the page.
+        pool.run(pages, |page| {
+            _ = chunk.advise_range(Advice::PopulateWrite, (self.backed + page) * HUGE_PAGE, HUGE_PAGE)
+        });
+        self.backed += pages;
     }
 }
 

@@ -108,7 +108,7 @@ impl Writer<'_> {
     /// Where each row starts, in the tile whose first row is `first`. Operands with as many rows have the same tiles.
     #[inline(always)]
     pub(crate) fn tile_rows(&self, first: usize) -> impl Iterator<Item = usize> + use<> {
-        debug_assert!(first.is_multiple_of(self.layout.height));
+        assert!(first.is_multiple_of(self.layout.height));
         let words = segment_words(self.layout.narrow);
         let start = first * self.layout.segments() * words;
         (0..self.layout.height).map(move |row| start + row * words)

@@ -7,7 +7,7 @@
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -114,8 +114,10 @@ impl ThreadPool {
         shared.pending.store(job.tasks, Relaxed);
         for (index, share) in shared.shares.iter().enumerate() {
             let tasks = shared.share_start(job.tasks, index + 1) - shared.share_start(job.tasks, index);
-            share.unclaimed.store(tasks as isize, SeqCst);
+            share.unclaimed.store(tasks as isize, Release);
         }
+        // Either a worker on its way to sleep sees its share, or the loop below sees that it is asleep.
+        fence(SeqCst);
         for (worker, share) in self.workers.iter().zip(&shared.shares[1..]) {
             if share.asleep.load(SeqCst) && share.unclaimed.load(Relaxed) > 0 {
                 worker.thread().unpark();

@@ -13,8 +13,8 @@ use super::simd::{LANES, Lanes, Simd, prefetch, with_simd};
 use super::tile::{self, Ahead, MAX_ROWS, Strips};
 use super::{Cpu, block};
 
-/// The most rows in a band.
-const BAND_ROWS: usize = 256;
+/// The most rows in a band: few enough to stay in L2, and enough to hide the reading of the weights.
+const BAND_ROWS: usize = 128;
 /// How far a lone tile prefetches ahead of its loads, in words.
 const LEAD: usize = 1024;
 

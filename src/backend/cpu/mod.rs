@@ -27,6 +27,7 @@ pub struct CpuBackend {
     cpu: Cpu,
     comm: HostComm,
     geometry: Geometry,
+    limits: Limits,
     /// The group's ranks on this machine, this one included.
     neighbours: usize,
     attention: Option<PagedAttention>,
@@ -79,7 +80,15 @@ impl CpuBackend {
             cpu,
             comm,
             geometry,
+            limits,
         })
+    }
+
+    /// The most that the arrays of a step grow to.
+    fn step_bytes(&self) -> u64 {
+        let Geometry { hidden, head_dim, mlp, ref vocab, .. } = self.geometry;
+        let row = 2 * hidden + self.geometry.qkv_width() + mlp.max(self.geometry.query_heads() * head_dim);
+        ((self.limits.max_step_tokens * row + self.limits.max_seqs * vocab.len()) * size_of::<f32>()) as u64
     }
 
     /// Sums the ranks' parts of the residual stream, and norms it.
@@ -109,7 +118,7 @@ impl Backend for CpuBackend {
         self.comm.sync(false)?;
         let available = machine::available_memory(Path::new("/"));
         self.comm.sync(false)?;
-        Ok(available? / self.neighbours as u64)
+        Ok((available? / self.neighbours as u64).saturating_sub(self.step_bytes()))
     }
 
     fn load_linear(&mut self, weights: &LinearWeights<'_>) -> Result<Matrix> {

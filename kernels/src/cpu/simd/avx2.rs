@@ -30,6 +30,16 @@ macro_rules! halves {
     };
 }
 
+/// Combines a vector's lanes into one.
+macro_rules! reduce {
+    ($v:ident, $combine:ident) => {{
+        let [a, b, c, d] = transmute::<Pair, [__m128; 4]>($v);
+        let four = $combine($combine(a, b), $combine(c, d));
+        let two = $combine(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32($combine(two, _mm_movehdup_ps(two)))
+    }};
+}
+
 impl Simd for Avx2 {
     type V = Pair;
 
@@ -53,12 +63,8 @@ impl Simd for Avx2 {
         fn max(a: Pair, b: Pair) -> Pair { halves!(a, b => _mm256_max_ps(a, b)) }
         fn min(a: Pair, b: Pair) -> Pair { halves!(a, b => _mm256_min_ps(a, b)) }
         fn mul_add(a: Pair, b: Pair, c: Pair) -> Pair { halves!(a, b, c => _mm256_fmadd_ps(a, b, c)) }
-        fn largest(v: Pair) -> f32 {
-            let eight = _mm256_max_ps(v[0], v[1]);
-            let four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
-            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
-            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
-        }
+        fn largest(v: Pair) -> f32 { reduce!(v, _mm_max_ps) }
+        fn total(v: Pair) -> f32 { reduce!(v, _mm_add_ps) }
         fn shift_left(v: Pair, bits: u32) -> Pair {
             halves!(v => _mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_castps_si256(v), _mm256_set1_epi32(bits as i32))))
         }

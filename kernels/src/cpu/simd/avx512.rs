@@ -48,6 +48,7 @@ impl Simd for Avx512 {
         fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn largest(v: __m512) -> f32 { _mm512_reduce_max_ps(v) }
+        fn total(v: __m512) -> f32 { _mm512_reduce_add_ps(v) }
         fn shift_left(v: __m512, bits: u32) -> __m512 {
             _mm512_castsi512_ps(_mm512_sllv_epi32(_mm512_castps_si512(v), _mm512_set1_epi32(bits as i32)))
         }

@@ -49,6 +49,8 @@ pub(crate) trait Simd: Copy {
     fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
     /// The largest lane.
     fn largest(self, v: Self::V) -> f32;
+    /// The sum of the lanes.
+    fn total(self, v: Self::V) -> f32;
     /// Shifts each lane's bits.
     fn shift_left(self, v: Self::V, bits: u32) -> Self::V;
     /// Clears the low 16 bits of each lane.
@@ -89,18 +91,6 @@ pub(crate) trait Simd: Copy {
         }
     }
 
-    /// The sum of the lanes.
-    #[inline(always)]
-    fn total(self, v: Self::V) -> f32 {
-        let mut lanes = self.lanes(v);
-        for width in [8, 4, 2, 1] {
-            for lane in 0..width {
-                lanes[lane] += lanes[lane + width];
-            }
-        }
-        lanes[0]
-    }
-
     /// eˣ, to a few units in the last place. It is exactly 1 at 0 and exactly 0 from −88 down, and stops growing at 88.
     #[inline(always)]
     fn exp(self, x: Self::V) -> Self::V {
@@ -128,7 +118,7 @@ pub(crate) fn prefetch(address: *const f32) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

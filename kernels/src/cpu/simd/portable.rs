@@ -66,6 +66,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn total(self, v: Lanes) -> f32 {
+        v.into_iter().sum()
+    }
+
+    #[inline(always)]
     fn shift_left(self, v: Lanes, bits: u32) -> Lanes {
         from_fn(|lane| f32::from_bits(v[lane].to_bits() << bits))
     }
