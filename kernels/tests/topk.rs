@@ -375,5 +375,5 @@ fn gpu_refuses_what_it_cannot_run() {
         unsafe { selector.launch(&stream, &call) }.unwrap_err().to_string()
     };
     assert_eq!(refusal(MAX_GPU_K + 1, None), "top-k: k is 8193, and must be from 0 to 8192");
-    assert_eq!(refusal(1, Some(Path::Cluster(3))), "top-k: this GPU cannot run the path cluster-3");
+    assert_eq!(refusal(1, Some(Path::Cluster(17))), "top-k: this GPU cannot run the path cluster-17");
 }

@@ -6,18 +6,21 @@
 
 #if SCORE_F32
 using Bits = u32;
-constexpr u32 INFINITY_BITS = 0x7f800000u;
+constexpr u32 MANTISSA_BITS = 23;
+#elif SCORE_F16
+using Bits = u16;
+constexpr u32 MANTISSA_BITS = 10;
 #else
 using Bits = u16;
-#if SCORE_F16
-constexpr u32 INFINITY_BITS = 0x7c00u;
-#else
-constexpr u32 INFINITY_BITS = 0x7f80u;
-#endif
+constexpr u32 MANTISSA_BITS = 7;
 #endif
 
 constexpr u32 SPARE_BITS = 32 - 8 * sizeof(Bits);
 constexpr u32 SIGN = 0x80000000u >> SPARE_BITS;
+// Keys from a number to its half.
+constexpr u32 OCTAVE = 1u << MANTISSA_BITS;
+constexpr u32 INFINITY_BITS = SIGN - OCTAVE;
+constexpr u32 KEY_OF_ONE = SIGN / 2 + OCTAVE;
 constexpr u32 NAN_KEY = (SIGN | INFINITY_BITS) + 1;
 constexpr u32 PER_WORD = 4 / sizeof(Bits);
 constexpr u32 PER_VECTOR = 4 * PER_WORD;
@@ -31,5 +34,5 @@ DEVICE u64 join(u32 prefix, u32 index) { return u64(prefix) << 32 | index; }
 DEVICE u32 prefix_of(u64 entry) { return entry >> 32; }
 DEVICE u32 key_in(u64 entry) { return prefix_of(entry) >> SPARE_BITS; }
 
-// The last entry that can have this key.
-DEVICE u64 last_with(u32 key) { return join(((key + 1) << SPARE_BITS) - 1, ~0u); }
+// The last prefix that can have this key.
+DEVICE u32 last_prefix(u32 key) { return ((key + 1) << SPARE_BITS) - 1; }

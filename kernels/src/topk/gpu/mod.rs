@@ -8,13 +8,13 @@ use crate::cuda::{Buffer, CudaError, DevicePtr, Kernel, Launch, Module, Result, 
 pub const MAX_GPU_K: usize = 8192;
 
 const THREADS: usize = 512;
-const BINS: usize = 1024;
 /// The bounds of a block's list of candidates, in entries of 8 bytes. The longest fits 99 KB of shared memory.
 const MIN_CAPACITY: usize = 4096;
 const MAX_CAPACITY: usize = 11264;
 /// Bytes before the list, in shared memory and in the workspace: see `shared.cuh`.
-const LIST_OFFSET: usize = 10 << 10;
+const LIST_OFFSET: usize = 10_752;
 const MAX_CLUSTER: usize = 16;
+const MAX_GRID_ROWS: usize = 65_535;
 /// Rows in one launch of the global-memory path, each with a `Hub` and a list in the workspace.
 const HUBS: usize = 64;
 const HUB_BYTES: usize = LIST_OFFSET + MAX_CAPACITY * 8;
@@ -24,7 +24,7 @@ const HUB_BYTES: usize = LIST_OFFSET + MAX_CAPACITY * 8;
 pub enum Path {
     /// One block.
     Block,
-    /// A cluster of 2, 4, 8 or 16 blocks, through distributed shared memory. Hopper and later.
+    /// A cluster of 2 to 16 blocks, through distributed shared memory. Hopper and later.
     Cluster(usize),
     /// A power of two of blocks, through global memory.
     Global(usize),
@@ -71,7 +71,6 @@ pub fn kernel_source(dtype: DType, path: Path) -> Source {
         .define(&format!("SCORE_{}", dtype.name().to_uppercase()), 1)
         .define(team, 1)
         .define("THREADS", THREADS)
-        .define("BINS", BINS)
         .define("LIST_OFFSET", LIST_OFFSET)
         .define("HUB_BYTES", HUB_BYTES)
 }
@@ -107,25 +106,28 @@ impl GpuCall {
     }
 }
 
-/// `Params` of `output.cuh`.
+/// `Params` of `shared.cuh`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Params {
     scores: DevicePtr<u8>,
     stride: u64,
     seq_lens: DevicePtr<i32>,
+    first_row: u32,
+    columns: u32,
+    team_size: u32,
+    team_inverse: u32,
+    k: u32,
+    next_n: u32,
     row_k: DevicePtr<i32>,
     indices: DevicePtr<i32>,
     values: DevicePtr<u8>,
     hubs: DevicePtr<u8>,
-    first_row: u32,
-    columns: u32,
-    k: u32,
-    next_n: u32,
-    team_log2: u32,
     capacity: u32,
+    share: u32,
     sorted: u32,
     filter: u32,
+    prefetch: u32,
 }
 
 /// The top-k kernels for one type of score on one device, with their workspace.
@@ -163,7 +165,7 @@ impl GpuTopK {
             let launch = Launch::new([blocks, 1, 1], THREADS).shared(HUB_BYTES).cluster(blocks);
             cluster.as_ref().is_some_and(|kernel| kernel.resident(launch).is_ok_and(|clusters| clusters > 0))
         };
-        let max_cluster = powers_of_two(MAX_CLUSTER).take_while(fits).last().unwrap_or(1);
+        let max_cluster = (2..=MAX_CLUSTER).take_while(fits).last().unwrap_or(1);
         let hubs = Buffer::zeroed(stream, HUBS * HUB_BYTES)?;
         stream.synchronize()?;
         Ok(Self { dtype, block, cluster, global, hubs, multiprocessors: device.limits().multiprocessors, max_cluster })
@@ -171,7 +173,7 @@ impl GpuTopK {
 
     /// Every path that this device can run.
     pub fn paths(&self) -> impl Iterator<Item = Path> + use<> {
-        let clusters = powers_of_two(self.max_cluster).map(Path::Cluster);
+        let clusters = (2..=self.max_cluster).map(Path::Cluster);
         [Path::Block].into_iter().chain(clusters).chain(powers_of_two(self.multiprocessors).map(Path::Global))
     }
 
@@ -221,7 +223,10 @@ impl GpuTopK {
             columns: shape.columns as u32,
             k: shape.k as u32,
             next_n: next_n as u32,
-            team_log2: blocks.ilog2(),
+            team_size: blocks as u32,
+            team_inverse: (1u64 << 32).div_ceil(blocks as u64) as u32,
+            share: (capacity / blocks / 2 * 2) as u32,
+            prefetch: (shape.rows * blocks <= self.multiprocessors).into(),
             capacity: capacity as u32,
             sorted: shape.sorted.into(),
             filter: call.filter.into(),
@@ -229,12 +234,12 @@ impl GpuTopK {
         // Blocks that wait for each other in global memory must all be resident, which one per multiprocessor is.
         let (kernel, rows_at_once) = match (path, &self.cluster) {
             (Path::Global(_), _) => (&self.global, HUBS.min(self.multiprocessors / blocks)),
-            (Path::Cluster(_), Some(cluster)) => (cluster, i32::MAX as usize / blocks),
-            _ => (&self.block, shape.rows),
+            (Path::Cluster(_), Some(cluster)) => (cluster, MAX_GRID_ROWS),
+            _ => (&self.block, MAX_GRID_ROWS),
         };
         for first_row in (0..shape.rows).step_by(rows_at_once) {
             let rows = rows_at_once.min(shape.rows - first_row);
-            let launch = Launch::new([rows * blocks, 1, 1], THREADS).shared(LIST_OFFSET + capacity * 8);
+            let launch = Launch::new([blocks, rows, 1], THREADS).shared(LIST_OFFSET + capacity * 8);
             let launch = match path {
                 Path::Global(_) => launch.cooperative(),
                 _ => launch.cluster(blocks).dependent(call.dependent),

@@ -1,81 +1,95 @@
-// The kernel's parameters, and writing one row's result.
+// Selecting among the leader's candidates, and writing one row's result.
 
-struct Params {
-    const Bits* scores;
-    u64 stride;
-    const i32* seq_lens;
-    const i32* row_k;
-    i32* indices;
-    Bits* values;
-    u8* hubs;
-    u32 first_row, columns, k, next_n, team_log2, capacity, sorted, filter;
-
-    DEVICE u32 length_of(u32 row) const {
-        if (!seq_lens) return columns;
-        return min(max(i64(seq_lens[row / next_n]) - next_n + row % next_n + 1, i64(0)), i64(columns));
-    }
-
-    DEVICE u32 k_of(u32 row) const { return row_k ? min(u32(max(row_k[row], 0)), k) : k; }
-    DEVICE i32* indices_of(u32 row) const { return pinned(indices + u64(row) * k); }
-};
-
-#ifndef BATCH
-#define BATCH 3
-#endif
-
-// Writes the best `wanted` of `count` entries, at most MAX_CLOSE. Four lanes count the entries that beat each one.
-DEVICE void write_best_of_few(i32* indices, const u64* entries, u32 count, u32 wanted) {
+// Writes the best `wanted` of `count` entries, which NO_ENTRY fills up to MAX_CLOSE. Eight lanes count the entries that
+// beat each one.
+DEVICE void write_best_of_few(i32* indices, const u64* entries, u32 count, u32 wanted, u32 warp) {
 #pragma unroll 1
-    for (u32 which = threadIdx.x / 4; which - lane() / 4 < count; which += THREADS / 4) {
-        const u64 entry = which < count ? entries[which] : ~0ull;
-        u32 better = 0;
+    for (u32 first = 4 * warp; first < count; first += 4 * WARPS) {
+        const u64 entry = entries[first + lane() / 8];
+        u32 better = 0, others = 0;
 #pragma unroll 1
-        for (u32 first = lane() % 4; first < count; first += 16) {
-#pragma unroll
-            for (u32 other = first; other < first + 16; other += 4) better += other < count && entries[other] < entry;
-        }
-        better = warp_sum<4>(better);
-        if (lane() % 4 == 0 && better < wanted) indices[better] = u32(entry);
+        do {
+            const ulonglong2* pairs = reinterpret_cast<const ulonglong2*>(entries + others) + lane() % 8;
+            const ulonglong2 one = pairs[0], two = pairs[8];
+            better += (one.x < entry) + (one.y < entry) + (two.x < entry) + (two.y < entry);
+        } while ((others += 32) < count);
+        better = warp_sum<8>(better);
+        if (lane() % 8 == 0 && better < wanted) indices[better] = u32(entry);
     }
 }
 
-// Writes the best `k` candidates, given a window that holds the k-th and at most MAX_CLOSE entries, or ends with it.
-DEVICE void write_best(i32* indices, const Candidates& candidates, const Window<u64>& window, u32 k) {
-    Shared& block = shared();
-    const bool whole = window.before + window.inside == k;
-    const u64 sure_end = whole ? window.last + 1 : window.first;
+// Whether no more rounds are needed: the window holds few entries, or ends with the k-th.
+template <class Word> DEVICE bool is_settled(const Window<Word>& window, u32 k) {
+    return window.inside <= MAX_CLOSE || window.through() == k;
+}
+
+// Writes the best `k` candidates, given a settled window of prefixes or of entries.
+template <class Word>
+DEVICE void write_best(Shared& block, i32* indices, const Candidates& candidates, const Window<Word>& window, u32 k, u32 warp) {
+    const bool whole = window.through() == k;
+    const Word sure_end = whole ? window.last + 1 : window.first;
     const u32 earlier_lanes = (1u << lane()) - 1;
-#pragma unroll 1
-    for (u32 i = candidates.begin; __any_sync(ALL_LANES, i < candidates.end); i += BATCH * candidates.step) {
-        u64 entries[BATCH];
-        u32 sure[BATCH], total = 0, slot = 0;
+    candidates.for_each_batch(block, [&](const u64* batch, const u64* source) {
+        bool sure[BATCH];
+        u32 slots[BATCH], total = 0, close = 0;
 #pragma unroll
         for (u32 b = 0; b < BATCH; b++) {
-            entries[b] = i + b * candidates.step < candidates.end ? list()[i + b * candidates.step] : ~0ull;
-            total += __popc(sure[b] = __ballot_sync(ALL_LANES, entries[b] < sure_end));
+            const Word word = batch[b] >> (64 - 8 * sizeof(Word));
+            sure[b] = word < sure_end;
+            if (!sure[b] && word <= window.last) close |= 1 << b;
+            const u32 lanes = __ballot_sync(ALL_LANES, sure[b]);
+            slots[b] = total + __popc(lanes & earlier_lanes);
+            total += __popc(lanes);
         }
-        if (lane() == 0) slot = atomicAdd(&block.written, total);
+        const u32 start = __shfl_sync(ALL_LANES, block.claim(block.written, total), 0);
 #pragma unroll
         for (u32 b = 0; b < BATCH; b++)
-            if (entries[b] >= sure_end && entries[b] <= window.last) block.close[atomicAdd(&block.close_count, 1)] = entries[b];
-        slot = __shfl_sync(ALL_LANES, slot, 0);
-#pragma unroll
-        for (u32 b = 0; b < BATCH; b++) {
-            if (entries[b] < sure_end) indices[slot + __popc(sure[b] & earlier_lanes)] = u32(entries[b]);
-            slot += __popc(sure[b]);
+            if (sure[b]) indices[start + slots[b]] = u32(batch[b]);
+        while (__any_sync(ALL_LANES, close)) {
+            const u32 slot = atomicAdd(close ? &block.close_count : &block.ignored[lane()], 1);
+            if (close) block.close[slot] = source[32 * lowest_bit(close)];
+            close &= close - 1;
         }
-    }
+    });
+    STAMP(12);
     if (whole) return;
     __syncthreads();
-    write_best_of_few(indices + window.before, block.close, window.inside, k - window.before);
+    write_best_of_few(indices + window.before, block.close, window.inside, k - window.before, warp);
+}
+
+// The first round among the candidates guesses that the k-th is at most twice the bar. False if fewer than k pass it.
+DEVICE bool locate(Shared& block, const Candidates& candidates, u32 k, Window<u32>& window) {
+    constexpr u32 SPAN = OCTAVE << SPARE_BITS, SHIFT = MANTISSA_BITS + SPARE_BITS - BINS_LOG2;
+    window = {candidates.bar - (SPAN - 1), candidates.bar, 0, 0};
+    if (__builtin_expect(!candidates.complete, false)) return false;
+    candidates.for_each_batch(block, [&](const u64* batch, const u64*) {
+#pragma unroll
+        for (u32 b = 0; b < BATCH; b++) window.count_into_guess(block, prefix_of(batch[b]), SHIFT);
+    });
+    STAMP(11);
+    return window.narrow(block, k, SHIFT, true, 0);
+}
+
+// Goes on from what `locate` found, with rounds over whole entries.
+DEVICE void refine_and_write(Shared& block, i32* indices, const Candidates& candidates, const Window<u32>& found, u32 k, const Reader& reader) {
+    Window<u64> window = {join(found.first, 0), join(found.last, reader.length), found.before, found.inside};
+    while (!is_settled(window, k)) {
+        const u32 shift = window.shift();
+        candidates.for_each_batch(block, [&](const u64* batch, const u64*) {
+#pragma unroll
+            for (u32 b = 0; b < BATCH; b++) window.count(block, batch[b], shift);
+        });
+        window.narrow(block, k, shift, false, 0);
+    }
+    write_best(block, indices, candidates, window, k, reader.warp);
 }
 
 // Orders the `k` indices that the block has written, by a bitonic sort in the list.
-DEVICE void sort(i32* indices, const Reader& reader, u32 k) {
-    u64* const entries = list();
+DEVICE void sort(Shared& block, i32* indices, const Reader& reader, u32 k) {
+    u64* const entries = block.list();
     const u32 size = 1u << bit_length(k - 1);
     __syncthreads();
-    for (u32 i = threadIdx.x; i < size; i += THREADS) entries[i] = i < k ? reader.entry(indices[i]) : ~0ull;
+    for (u32 i = threadIdx.x; i < size; i += THREADS) entries[i] = i < k ? reader.entry(indices[i]) : NO_ENTRY;
     __syncthreads();
     for (u32 run = 2; run <= size; run *= 2) {
         for (u32 gap = run / 2; gap > 0; gap /= 2) {
@@ -92,9 +106,9 @@ DEVICE void sort(i32* indices, const Reader& reader, u32 k) {
 }
 
 // Completes a row whose first `k` indices the block has written: the order, the padding and the values.
-DEVICE void complete_row(const Params& params, u32 row, const Reader& reader, u32 k) {
+DEVICE void complete_row(Shared& block, const Params& params, u32 row, const Reader& reader, u32 k) {
     i32* const indices = params.indices_of(row);
-    if (params.sorted && k > 1) sort(indices, reader, k);
+    if (params.sorted && k > 1) sort(block, indices, reader, k);
 #pragma unroll 1
     for (u32 slot = k + threadIdx.x; slot < params.k; slot += THREADS) indices[slot] = -1;
     if (!params.values) return;

@@ -1,5 +1,9 @@
 // The instructions of the top-k kernels that C++ has no words for.
 
+#ifndef STAMP
+#define STAMP(n)
+#endif
+
 #if SCORE_F32
 DEVICE u32 max_of_words(u32 a, u32 b) { return __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b))); }
 #else
@@ -47,14 +51,10 @@ DEVICE u32 warp_prefix_sum(u32 value) {
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// The block's shared memory. Adding threadIdx.y, which is zero, hides the address from the assembler. It would
-// otherwise derive it from a slow special register at each use, and wrap each atomic in code that combines lanes.
+// The block's shared memory. Passing the address through a reduction makes the assembler keep it in a register, where
+// it would otherwise derive it from a slow special register at each use.
 extern __shared__ __align__(16) u8 shared_bytes[];
-DEVICE void* shared_base() {
-    u32 address;
-    asm("add.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(shared_bytes)), "r"(threadIdx.y));
-    return __cvta_shared_to_generic(address);
-}
+DEVICE void* shared_base() { return __cvta_shared_to_generic(__reduce_or_sync(ALL_LANES, shared_address(shared_bytes))); }
 
 // Keeps a pointer to global memory whole in registers, so that indexing it is one instruction.
 template <class T> DEVICE T* pinned(T* pointer) {
@@ -63,11 +63,27 @@ template <class T> DEVICE T* pinned(T* pointer) {
     return pointer;
 }
 
-#if PREFETCH_BULK
-DEVICE void prefetch_l2(const void* address) { if (threadIdx.x % 4 == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], 512;" ::"l"(address)); }
-#else
-DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+#ifndef HINT
+#define HINT ""
 #endif
+// Leaves `words` as they are unless `wanted`.
+DEVICE void load_vector_if(bool wanted, const uint4* vector, u32* words) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" HINT ".v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(vector), "r"(u32(wanted)));
+}
+
+DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// One instruction each, without the handling of denormals.
+#define APPROXIMATE(name, instruction) \
+    DEVICE f32 name(f32 x) { \
+        asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x)); \
+        return x; \
+    }
+APPROXIMATE(rough_inverse, "rcp")
+APPROXIMATE(rough_sqrt, "sqrt")
+APPROXIMATE(rough_log2, "lg2")
+APPROXIMATE(rough_exp2, "ex2")
 
 #if TEAM_GLOBAL
 DEVICE u32 load_acquire(const u32* word) {

@@ -1,58 +1,59 @@
 // Reading a block's share of a row, and listing the entries that pass a bar.
 //
 // The aligned body of a row is cut into pieces of one 16-byte vector per lane, dealt to the team's blocks in turn, so
-// that each block sees all of the row's trends. Each warp takes a run of its block's pieces, a tile at a time. Scores
-// are compared in registers, as they are, into one bit each; only those that pass are read again and given a key.
+// that each block sees all of the row's trends. Each warp takes a run of its block's pieces, a tile of 8 at a time.
+// Scores are compared in registers, as they are, into one bit each; only those that pass are read again.
 
-#ifndef TILE_PIECES
-#define TILE_PIECES 8
-#endif
-#ifndef PREFETCH
-#define PREFETCH 1
-#endif
+constexpr u32 TILE_PIECES = 8;
 #ifndef DENSE
 #define DENSE 2
 #endif
-// A mask covers 4 pieces: bit w is the first score of a lane's word w, and bit 16 + w the second.
-constexpr u32 MASKS = TILE_PIECES / 4;
 
-struct Tile {
-    u32 words[MASKS][16];
+// A lane's words of 4 pieces.
+struct HalfTile {
+    u32 words[16];
 };
 
+// One bit for each of a lane's scores in a tile. Bit w stands for the first score of word w of a half tile, and bit
+// 16 + w for the second. Words of one score leave those bits to the second half tile, and need one mask only.
 struct Masks {
-    u32 bits[MASKS];
+    u32 bits[PER_WORD];
+
+    DEVICE Masks(u32 first_half, u32 second_half) {
+        bits[PER_WORD - 1] = second_half;
+        bits[0] = PER_WORD == 2 ? first_half : first_half | second_half << 16;
+    }
 };
 
-// Which of 16 words' scores have a key of at most `key`, which is not NaN's.
-DEVICE u32 compare(const u32 (&words)[16], u32 key) {
+// The bits of a half tile's first piece.
+constexpr u32 PIECE_BITS = PER_WORD == 2 ? 0xf000fu : 0xfu;
+
+// Which scores have a key of at most `key`, which is not NaN's.
+DEVICE u32 compare(const HalfTile& half, u32 key) {
+    u32 masks[2];
+#pragma unroll
+    for (u32 m = 0; m < 2; m++) {
 #if SCORE_F32
-    // Summed in the mantissa of 2^23, since the multiply-add units are idle and the integer ones are not.
-    const f32 bar = __uint_as_float(flip(key));
-    f32 mask = 0x1p23f;
+        // Summed in the mantissa of 2^23, since the multiply-add units are idle and the integer ones are not.
+        const f32 bar = __uint_as_float(flip(key));
+        f32 mask = 0x1p23f;
 #pragma unroll
-    for (u32 w = 0; w < 16; w++) mask = fmaf(__uint_as_float(words[w]) >= bar ? 1.0f : 0.0f, f32(1u << w), mask);
-    return __float_as_uint(mask) & 0xffffu;
+        for (u32 w = m; w < 16; w += 2) mask = fmaf(__uint_as_float(half.words[w]) >= bar ? 1.0f : 0.0f, 1 << w, mask);
+        masks[m] = __float_as_uint(mask);
 #else
-    const u32 bars = flip(key) * 0x10001u;
-    u32 mask = 0;
+        masks[m] = 0;
 #pragma unroll
-    for (u32 w = 0; w < 16; w++) mask |= halves_at_least(words[w], bars) & 0x10001u << w;
-    return mask;
+        for (u32 w = m; w < 16; w += 2) masks[m] |= halves_at_least(half.words[w], flip(key) * 0x10001u) & 0x10001u << w;
 #endif
+    }
+    return (masks[0] | masks[1]) & PIECE_BITS * 0x1111u;
 }
 
-template <class Visit> DEVICE void for_each_bit(u32 mask, Visit visit) {
-    while (mask) {
-        const u32 bit = highest_bit(mask);
-        mask ^= 1u << bit;
-        visit(bit);
-    }
-}
+DEVICE u32 lowest_bit(u32 mask) { return highest_bit(mask & -mask); }
 
 struct Reader {
     const Bits* scores;
-    u32 length;
+    u32 length, warp;
     // Scores before the body, and vectors in it.
     u32 head, vectors;
     // Pieces in each block, and vectors from one of them to the next.
@@ -60,147 +61,165 @@ struct Reader {
     // The warp's run, in vectors.
     u32 begin, end;
 
-    DEVICE Reader(const Bits* row, u32 length, u32 rank, u32 team_log2) : scores(pinned(row)), length(length) {
+    template <class Team> DEVICE Reader(const Bits* row, u32 length, const Team& team) : scores(pinned(row)), length(length) {
+        warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
         head = min(length, -u32(u64(row)) % 16 / u32(sizeof(Bits)));
         vectors = (length - head) / PER_VECTOR;
-        step = 32 << team_log2;
-        pieces = (vectors + step - 1) >> (5 + team_log2);
-        begin = warp() * pieces / WARPS * step + 32 * rank;
-        end = min(vectors, (warp() + 1) * pieces / WARPS * step);
+        step = 32 * team.size();
+        pieces = team.share_of((length / PER_VECTOR + 31) / 32);
+        begin = warp * pieces / WARPS * step + 32 * team.rank();
+        end = min(vectors, (warp + 1) * pieces / WARPS * step);
     }
 
     DEVICE u64 entry(u32 key, u32 index) const {
-        return join(SPARE_BITS ? key << SPARE_BITS | index >> bit_length(length >> SPARE_BITS) : key, index);
+        return join(SPARE_BITS ? (key << SPARE_BITS) + (index >> bit_length(length >> SPARE_BITS)) : key, index);
     }
 
     DEVICE u64 entry(u32 index) const { return entry(key_of(scores[index]), index); }
 
     // What lies past the run reads as NaN.
-    DEVICE Tile load(u32 at) const {
+    DEVICE HalfTile load(u32 at) const {
         const uint4* body = pinned(reinterpret_cast<const uint4*>(scores + head));
-        Tile tile;
+        HalfTile half;
 #pragma unroll
-        for (u32 piece = 0; piece < TILE_PIECES; piece++) {
+        for (u32 w = 0; w < 16; w++) half.words[w] = ~0u;
+#pragma unroll
+        for (u32 piece = 0; piece < 4; piece++) {
             const u32 mine = at + lane() + piece * step;
-            uint4 vector = make_uint4(~0u, ~0u, ~0u, ~0u);
-            if (mine < end) vector = body[mine];
-            u32* words = &tile.words[piece / 4][piece % 4 * 4];
-            words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
+            load_vector_if(mine < end, body + mine, &half.words[4 * piece]);
         }
-        return tile;
+        return half;
     }
 
-    // Starts the tile after the one `at` on its way to L2, one line for each lane.
-    DEVICE void prefetch_after(u32 at) const {
-        const u32 mine = at + (TILE_PIECES + lane() / 4) * step + lane() % 4 * 8;
+    DEVICE u32 second_half(u32 at) const { return at + 4 * step; }
+
+    // Starts the second tile on its way to L2, one line for each lane.
+    DEVICE void prefetch() const {
+        const u32 mine = begin + (TILE_PIECES + lane() / 4) * step + lane() % 4 * 8;
         if (mine < end) prefetch_l2(scores + head + mine * PER_VECTOR);
     }
 
-    // The index of this lane's first score under mask `m` of the tile `at`, and the distance from there to a bit's.
-    DEVICE u32 origin(u32 at, u32 m) const { return head + (at + 4 * m * step + lane()) * PER_VECTOR; }
+    // The index of this lane's first score in the piece `at`, and the distance from there to a mask's bit.
+    DEVICE u32 origin(u32 at) const { return head + (at + lane()) * PER_VECTOR; }
     DEVICE u32 offset(u32 bit) const {
         const u32 word = PER_WORD == 2 ? bit % 16 : bit;
         return word / 4 * ((step - 1) * PER_VECTOR) + word * PER_WORD + (PER_WORD == 2 ? bit / 16 : 0);
     }
 
-    // Marks the tile's entries up to `bar`. With WHOLE_KEYS the bar is the last entry of a key that is not NaN's.
-    template <bool WHOLE_KEYS> DEVICE Masks mark(const Tile& tile, u32 at, u64 bar) const {
-        Masks masks;
+    // Marks the entries up to any `bar`, and at most the rest of the bar's vector besides.
+    DEVICE u32 compare_entries(const HalfTile& half, u32 at, u64 bar) const {
+        const u32 key = key_in(bar);
+        const auto ties_pass = [&](u32 vector) { return entry(key, min(head + vector * PER_VECTOR, length)) <= bar; };
+        const bool some = ties_pass(at), all = ties_pass(second_half(at));
+        u32 mask = all && key < NAN_KEY ? compare(half, key) : compare(half, key - 1);
+        if (some && (!all || key == NAN_KEY)) {
+            u32 early = 0;
 #pragma unroll
-        for (u32 m = 0; m < MASKS; m++) {
-            const u32 from = at + 4 * m * step;
-            u32& mask = masks.bits[m] = 0;
-            if (m > 0 && from >= end) continue;
-            if (WHOLE_KEYS) {
-                mask = compare(tile.words[m], key_in(bar));
-                continue;
+            for (u32 piece = 0; piece < 4; piece++) {
+                const u32 mine = at + lane() + piece * step;
+                if (mine < end && ties_pass(mine)) early |= PIECE_BITS << 4 * piece;
             }
-            // Scores that tie with the bar pass up to some index, so all but one of a row's masks take all or none.
-            const u32 first = min(origin(at, m), length - 1), last = min(first + offset(16 * PER_WORD - 1), length - 1);
-            const bool some_ties = entry(key_in(bar), first) <= bar, all_ties = entry(key_in(bar), last) <= bar;
-            const u32 key = key_in(bar) - !some_ties;
-            if (key < NAN_KEY) {
-                mask = compare(tile.words[m], key);
-            } else {
-                for (u32 piece = 0; piece < 4 && from + lane() + piece * step < end; piece++)
-                    mask |= (PER_WORD == 2 ? 0xf000fu : 0xfu) << 4 * piece;
-            }
-            if (some_ties && !all_ties)
-                for_each_bit(mask, [&](u32 bit) { mask ^= u32(entry(first + offset(bit)) > bar) << bit; });
+            mask |= key < NAN_KEY ? early & compare(half, key) : early;
         }
-        return masks;
+        return mask;
     }
 
-    // Walks the run from its first tile until `visit(masks, at)` returns false. `visit_edge(entry)` gets the entries
-    // up to `bar` that lie outside the body.
-    template <bool WHOLE_KEYS, class Visit, class VisitEdge>
-    DEVICE void scan(Tile tile, u64 bar, Visit visit, VisitEdge visit_edge) const {
-        for (u32 at = begin; visit(mark<WHOLE_KEYS>(tile, at, bar), at) && (at += TILE_PIECES * step) < end;) {
-            tile = load(at);
-            if (PREFETCH == 2) prefetch_after(at);
-        }
-        // The first warp of the leader is the one whose thread and run both begin at zero.
-        if (vectors * PER_VECTOR != length && begin + warp() == 0) {
-            const u32 index = lane() < head ? lane() : lane() + vectors * PER_VECTOR;
-            if (index < length && entry(index) <= bar) visit_edge(entry(index));
+    // Walks the run from its first tile, marking each half by `mark(half, at)`, until `visit(masks, at)` is false.
+    template <class Mark, class Visit> DEVICE void scan(HalfTile first, HalfTile second, Mark mark, Visit visit) const {
+        for (u32 at = begin;;) {
+            const u32 first_mask = mark(first, at);
+            if (!visit(Masks(first_mask, second_half(at) < end ? mark(second, second_half(at)) : 0), at)) return;
+            if ((at += TILE_PIECES * step) >= end) return;
+            first = load(at), second = load(second_half(at));
         }
     }
 
+    // The few entries outside the body go to the first lanes of the team's first warp.
+    template <class Visit> DEVICE void for_each_edge(Visit visit) const {
+        if (__builtin_expect(vectors * PER_VECTOR == length || begin + warp != 0, true)) return;
+        const u32 index = lane() < head ? lane() : lane() + vectors * PER_VECTOR;
+        if (index < length) visit(entry(index));
+        __syncwarp();
+    }
+
+    // Visits the entries up to `bar`, along with some past it and some NO_ENTRY.
     template <class Visit> DEVICE void for_each_entry(u64 bar, Visit visit) const {
-        const auto visit_masks = [&](const Masks& masks, u32 at) {
+        const auto mark = [&](const HalfTile& half, u32 at) { return compare_entries(half, at, bar); };
+        scan(load(begin), load(second_half(begin)), mark, [&](const Masks& masks, u32 at) {
 #pragma unroll
-            for (u32 m = 0; m < MASKS; m++)
-                for_each_bit(masks.bits[m], [&](u32 bit) { visit(entry(origin(at, m) + offset(bit))); });
+            for (u32 m = 0; m < PER_WORD; m++) {
+                for (u32 mask = masks.bits[m]; __any_sync(ALL_LANES, mask);) {
+                    u32 indices[4], bits[4], rest[4];
+#pragma unroll
+                    for (u32 i = 0; i < 4; i++, mask &= mask - 1) {
+                        indices[i] = (rest[i] = mask) ? origin(m ? second_half(at) : at) + offset(lowest_bit(mask)) : 0;
+                        bits[i] = scores[indices[i]];
+                    }
+#pragma unroll
+                    for (u32 i = 0; i < 4; i++) visit(rest[i] ? entry(key_of(bits[i]), indices[i]) : NO_ENTRY);
+                }
+            }
             return true;
-        };
-        scan<false>(load(begin), bar, visit_masks, visit);
+        });
+        for_each_edge(visit);
     }
 
-    // Lists the entries up to `bar`, and gives up once they are more than `room`. Ends with a barrier.
-    template <bool WHOLE_KEYS> DEVICE void collect(const Tile& first_tile, u64 bar, u32 room) const {
-        u32 best = ~0u;
-        const auto append = [&](const Masks& masks, u32 at) {
-            u32 mine = 0, start = 0;
-#pragma unroll
-            for (u32 m = 0; m < MASKS; m++) mine += __popc(masks.bits[m]);
-            const u32 through_mine = warp_prefix_sum(mine), total = __reduce_add_sync(ALL_LANES, mine);
-            if (lane() == 0) start = atomicAdd(&shared().count, total);
-            start = __shfl_sync(ALL_LANES, start, 0);
-            if (start + total > room) return false;
+    // Lists what `mark` marks, and gives up once that is more than `room`. Unless NANS, it marks no NaN. Ends with a
+    // barrier.
+    template <bool NANS, class Mark>
+    DEVICE void collect(Shared& block, const HalfTile& first, const HalfTile& second, Mark mark, u64 bar, u32 room) const {
+        const u32 offsets = offset(lane());
+        scan(first, second, mark, [&](const Masks& masks, u32 at) {
+            const u32 mine = __popc(masks.bits[0]) + (PER_WORD == 2 ? __popc(masks.bits[PER_WORD - 1]) : 0);
+            const u32 total = __reduce_add_sync(ALL_LANES, mine);
+            const u32 claimed = block.claim(block.count, total);
+            const u32 before_mine = warp_prefix_sum(mine) - mine, start = __reduce_add_sync(ALL_LANES, claimed);
+            if (__builtin_expect(start + total > room, false)) return false;
 
-            // The divergent loop only notes where the scores are. All lanes then share the work of making entries.
-            u64* slot = list() + start + through_mine - mine;
+            // Each lane only notes, for each of its bits, a mask of which that is the lowest.
+            u64* const entries = block.list() + start;
 #pragma unroll
-            for (u32 m = 0; m < MASKS; m++) {
-                const u32 first = origin(at, m);
-                for_each_bit(masks.bits[m], [&](u32 bit) { *slot++ = join(first, bit); });
+            for (u32 m = 0; m < PER_WORD; m++) {
+                u64* slot = entries + before_mine + (m ? __popc(masks.bits[0]) : 0);
+                const u32 from = origin(m ? second_half(at) : at);
+                if (m && second_half(at) >= end) break;
+                u32 mask = masks.bits[m];
+                do {
+#pragma unroll
+                    for (u32 i = 0; i < 4; i++, slot++, mask &= mask - 1)
+                        if (mask) *slot = join(from, mask);
+                } while (__any_sync(ALL_LANES, mask));
             }
             __syncwarp();
+
+            // All lanes then share the work of making entries.
 #pragma unroll 1
-            for (u32 i = start + lane(); i < start + total; i += 32 * DENSE) {
-                u32 slots[DENSE], indices[DENSE], bits[DENSE];
+            for (u32 done = 0; done < total; done += 32 * DENSE) {
+                u32 indices[DENSE], bits[DENSE];
 #pragma unroll
                 for (u32 d = 0; d < DENSE; d++) {
-                    slots[d] = i + 32 * d < start + total ? i + 32 * d : i;
-                    indices[d] = prefix_of(list()[slots[d]]) + offset(u32(list()[slots[d]]));
+                    const u32 i = done + 32 * d + lane();
+                    const u64 note = i < total ? entries[i] : join(0, 1);
+                    indices[d] = prefix_of(note), bits[d] = lowest_bit(u32(note));
+                }
+#pragma unroll
+                for (u32 d = 0; d < DENSE; d++) {
+                    indices[d] += __shfl_sync(ALL_LANES, offsets, bits[d]);
                     bits[d] = scores[indices[d]];
                 }
 #pragma unroll
                 for (u32 d = 0; d < DENSE; d++) {
-                    const u64 made = entry(WHOLE_KEYS ? flip(bits[d]) : key_of(bits[d]), indices[d]);
-                    list()[slots[d]] = made;
-                    best = min(best, prefix_of(made));
+                    const u32 i = done + 32 * d + lane();
+                    const u64 made = entry(NANS ? key_of(bits[d]) : flip(bits[d]), indices[d]);
+                    if (i < total) entries[i] = made;
                 }
             }
             return true;
-        };
-        scan<WHOLE_KEYS>(first_tile, bar, append, [&](u64 entry) {
-            const u32 slot = atomicAdd(&shared().count, 1);
-            if (slot < room) list()[slot] = entry;
-            best = min(best, prefix_of(entry));
         });
-        best = __reduce_min_sync(ALL_LANES, best);
-        if (lane() == 0) atomicMin(&shared().best, best);
+        for_each_edge([&](u64 entry) {
+            const u32 slot = entry <= bar ? atomicAdd(&block.count, 1) : room;
+            if (slot < room) block.list()[slot] = entry;
+        });
         __syncthreads();
     }
 };

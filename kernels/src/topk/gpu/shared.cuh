@@ -1,43 +1,82 @@
-// What a block keeps in shared memory.
+// The kernel's parameters, and what a block keeps in shared memory.
+
+// Those that the first load needs come first, in one line of the constant cache.
+struct Params {
+    const Bits* scores;
+    u64 stride;
+    const i32* seq_lens;
+    u32 first_row, columns;
+    // Blocks for each row, and 2^32 divided by that, rounded up.
+    u32 team_size, team_inverse;
+    u32 k, next_n;
+    const i32* row_k;
+    i32* indices;
+    Bits* values;
+    u8* hubs;
+    // Entries in a list, and each block's even share of them.
+    u32 capacity, share;
+    u32 sorted, filter, prefetch;
+
+    DEVICE u32 length_of(u32 row) const {
+        if (!seq_lens) return columns;
+        return min(max(i64(seq_lens[row / next_n]) - next_n + row % next_n + 1, i64(0)), i64(columns));
+    }
+
+    DEVICE u32 k_of(u32 row) const { return row_k ? min(u32(max(row_k[row], 0)), k) : k; }
+    DEVICE i32* indices_of(u32 row) const { return pinned(indices + u64(row) * k); }
+};
 
 constexpr u32 WARPS = THREADS / 32;
+constexpr u32 BINS_LOG2 = 10, BINS = 1 << BINS_LOG2;
 // The most entries that are ranked against each other, in place of another round of counting.
 constexpr u32 MAX_CLOSE = 128;
+constexpr u64 NO_ENTRY = ~0ull;
 
 DEVICE u32 lane() { return threadIdx.x % 32; }
-DEVICE u32 warp() { return threadIdx.x / 32; }
 
-// Where the blocks of a team meet: in the leader's shared memory for a cluster, or else in global memory. The bins
-// and the three totals are zero between uses, for which the extremes are kept inverted.
+// Where the blocks of a team meet: in the leader's shared memory for a cluster, or else in global memory. The bins,
+// `count` and `inverse_bar` are zero between uses.
 struct __align__(16) Hub {
     u32 bins[BINS];
     u64 first, last;
-    u32 before, inside, found;
-    u32 barrier;
-    u32 inverse_bar, inverse_best, count;
+    u32 before, inside, verdict;
+    u32 count, inverse_bar, barrier;
 };
 
 struct __align__(16) Shared {
-    // Zero between rounds.
-    u32 bins[BINS];
-    // `count` entries passed the bar, which is more than were listed if they did not fit. `best` is their best prefix.
-    u32 count, best, close_count, written;
+    // Zero between rounds, but for the last, which takes whatever is not to be counted.
+    u32 bins[BINS + 4];
+    // `count` entries passed the bar, which is more than were listed if they did not fit.
+    u32 count, close_count, written, hub_offset;
     uint4 found_bin;
-    uint2 warp_extremes[WARPS];
+    u32 ignored[32];
     u32 warp_counts[WARPS];
+    uint2 extremes[WARPS];
     u64 close[MAX_CLOSE];
-    u32 hub_offset;
 #if TEAM_CLUSTER
-    Mailbox mailbox;
-    // In the leader, each block's count, best prefix and bar. In the others, the first holds the leader's verdict.
+    // In the leader, each block's count and bar. In the others, the first holds the leader's verdict.
     uint4 letters[16];
+    Mailbox mailbox;
     Hub hub;
 #endif
+
+    // The entries that passed the bar.
+    DEVICE u64* list() { return reinterpret_cast<u64*>(this) + LIST_OFFSET / 8; }
+
+    // Advances `counter` for the whole warp, and returns its old value to lane 0 and zero to the rest. They add to
+    // words of their own, because an atomic that only some lanes run costs a branch.
+    DEVICE u32 claim(u32& counter, u32 amount) {
+        const u32 old = atomicAdd(lane() == 0 ? &counter : &ignored[lane()], amount);
+        return lane() == 0 ? old : 0;
+    }
+
+    // Includes a barrier.
+    DEVICE void reset() {
+        if (threadIdx.x < BINS / 4) reinterpret_cast<uint4*>(bins)[threadIdx.x] = {};
+        if (threadIdx.x < MAX_CLOSE) close[threadIdx.x] = list()[threadIdx.x] = NO_ENTRY;
+        if (threadIdx.x == 0) count = close_count = written = hub_offset = 0;
+        __syncthreads();
+    }
 };
 
 static_assert(sizeof(Shared) <= LIST_OFFSET && sizeof(Hub) <= LIST_OFFSET, "the host sets this much aside");
-
-DEVICE Shared& shared() { return *static_cast<Shared*>(shared_base()); }
-
-// The entries that passed the bar.
-DEVICE u64* list() { return static_cast<u64*>(shared_base()) + LIST_OFFSET / 8; }

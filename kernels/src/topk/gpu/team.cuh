@@ -2,45 +2,63 @@
 //
 // A team merges its blocks' histograms, and gathers their lists in the leader's list.
 
-// The leader's gathered list, as one thread walks it.
+#ifndef BATCH
+#define BATCH 4
+#endif
+
+// A warp's part of the leader's gathered list.
 struct Candidates {
-    u32 begin, end, step;
+    u32 first;
+    i32 count;
     // The list has every entry of the row up to the prefix `bar`, unless some block ran out of room.
-    u32 best, bar;
+    u32 bar;
     bool complete;
 
-    template <class Word> DEVICE void count(const Window<Word>& window, u32 shift) const {
-        const Word* words = reinterpret_cast<const Word*>(list() + 1) - 1;
+    // Part `part` of 2^parts_log2, in whole batches, so that short lists keep few warps busy.
+    DEVICE Candidates(u32 start, u32 length, u32 part, u32 parts_log2, u32 bar, bool complete)
+        : bar(bar), complete(complete) {
+        const u32 each = ((length >> parts_log2) / (32 * BATCH) + 1) * (32 * BATCH);
+        first = start + part * each;
+        count = min(i32(length - part * each), i32(each));
+    }
+
+    // Hands `visit` a batch of entries for each lane at a time, filled up with NO_ENTRY, and where the first
+    // came from. The others lie 32 apart.
+    template <class Visit> DEVICE void for_each_batch(Shared& block, Visit visit) const {
 #pragma unroll 1
-        for (u32 i = begin; i < end; i += 2 * step) {
-            const Word one = words[i * (8 / sizeof(Word))];
-            const Word other = i + step < end ? words[(i + step) * (8 / sizeof(Word))] : ~Word(0);
-            window.count(one, shift), window.count(other, shift);
+        for (i32 done = 0; done < count; done += 32 * BATCH) {
+            const u64* const source = block.list() + first + done + lane();
+            u64 batch[BATCH];
+#pragma unroll
+            for (i32 b = 0; b < BATCH; b++) batch[b] = i32(lane()) + 32 * b < count - done ? source[32 * b] : NO_ENTRY;
+            visit(batch, source);
         }
     }
 };
 
+constexpr u32 WARPS_LOG2 = WARPS == 8 ? 3 : WARPS == 16 ? 4 : 5;
+
 #if TEAM_BLOCK
 
 struct Team {
-    static constexpr u32 rank = 0, size_log2 = 0;
-    static constexpr bool GATHERS_WITHOUT_GAPS = true;
-    u32 capacity;
+    static constexpr bool IS_ONE_BLOCK = true;
+    const Params& params;
 
-    DEVICE Team(u32, u32 capacity, u8*) : capacity(capacity) {}
-    DEVICE u32 filter_room() const { return capacity; }
-    DEVICE void begin_filter() const {}
-    DEVICE Candidates gather_filtered(u64 bar) const { return gather(bar); }
-    DEVICE bool share_verdict(bool settled) const { return settled; }
-    DEVICE void begin_radix() const { __syncthreads(); }
+    DEVICE u32 rank() const { return 0; }
+    DEVICE u32 size() const { return 1; }
+    DEVICE u32 share_of(u32 whole) const { return whole; }
+    DEVICE u32 filter_room() const { return params.capacity; }
+    DEVICE void begin_filter(Shared&) const {}
+    DEVICE Candidates gather_filtered(Shared& block, u32 warp, u32 bar) const { return gather(block, warp, bar); }
+    DEVICE bool share_verdict(Shared&, bool settled) const { return settled; }
+    DEVICE void begin_radix(Shared&) const { __syncthreads(); }
 
-    DEVICE Candidates gather(u64 bar) const {
-        return {threadIdx.x, shared().count, THREADS, shared().best, prefix_of(bar), shared().count <= capacity};
+    DEVICE Candidates gather(Shared& block, u32 warp, u32 bar) const {
+        return {0, block.count, warp, WARPS_LOG2, bar, block.count <= params.capacity};
     }
 
-    DEVICE bool narrow(Window<u64>& window, u32 k, u32 shift) const {
-        __syncthreads();
-        return window.narrow(k, shift);
+    DEVICE void narrow(Shared& block, Window<u64>& window, u32 k, u32 shift, bool guess) const {
+        window.narrow(block, k, shift, guess, join(last_prefix(NAN_KEY), ~0u));
     }
 };
 
@@ -48,49 +66,40 @@ struct Team {
 
 // What the cluster and the global form share. `Self` has `sync()`, `hub()` and `hub_list()`.
 template <class Self> struct HubTeam {
-    u32 rank, size_log2, capacity;
+    static constexpr bool IS_ONE_BLOCK = false;
+    const Params& params;
 
-    DEVICE HubTeam(u32 size_log2, u32 capacity)
-        : rank(blockIdx.x & ((1u << size_log2) - 1)), size_log2(size_log2), capacity(capacity) {}
     DEVICE const Self& self() const { return *static_cast<const Self*>(this); }
+    DEVICE u32 rank() const { return blockIdx.x; }
+    DEVICE u32 size() const { return params.team_size; }
+    DEVICE u32 share_of(u32 whole) const { return __umulhi(whole + size() - 1, params.team_inverse); }
 
     // `Window::narrow` over the sum of the blocks' bins.
-    DEVICE bool narrow(Window<u64>& window, u32 k, u32 shift) const {
-        Hub& hub = self().hub();
-        u32* const bins = shared().bins;
+    DEVICE void narrow(Shared& block, Window<u64>& window, u32 k, u32 shift, bool guess) const {
+        Hub& hub = self().hub(block);
         __syncthreads();
-        for (u32 bin = threadIdx.x; rank != 0 && bin < BINS; bin += THREADS)
-            if (bins[bin]) atomicAdd(&hub.bins[bin], bins[bin]), bins[bin] = 0;
-        self().sync();
-        if (rank == 0) {
-            for (u32 bin = threadIdx.x; bin < BINS; bin += THREADS) bins[bin] += hub.bins[bin], hub.bins[bin] = 0;
-            __syncthreads();
-            const bool found = window.narrow(k, shift);
-            if (threadIdx.x == 0) {
-                hub.first = window.first, hub.last = window.last;
-                hub.before = window.before, hub.inside = window.inside, hub.found = found;
-            }
+        for (u32 bin = threadIdx.x; rank() != 0 && bin < BINS; bin += THREADS)
+            if (block.bins[bin]) atomicAdd(&hub.bins[bin], block.bins[bin]), block.bins[bin] = 0;
+        self().sync(block);
+        if (rank() == 0) {
+            for (u32 bin = threadIdx.x; bin < BINS; bin += THREADS) block.bins[bin] += hub.bins[bin], hub.bins[bin] = 0;
+            window.narrow(block, k, shift, guess, join(last_prefix(NAN_KEY), ~0u));
+            if (threadIdx.x == 0)
+                hub.first = window.first, hub.last = window.last, hub.before = window.before, hub.inside = window.inside;
         }
-        self().sync();
+        self().sync(block);
         window = {hub.first, hub.last, hub.before, hub.inside};
-        return hub.found;
     }
 
-    // Appends this block's first `count` entries to the hub's list. Only the leader's result is of use.
-    DEVICE Candidates join_lists(u32 count, u64 bar) const {
-        Hub& hub = self().hub();
-        if (threadIdx.x == 0) {
-            atomicMax(&hub.inverse_best, ~shared().best);
-            atomicMax(&hub.inverse_bar, ~prefix_of(bar));
-            shared().hub_offset = atomicAdd(&hub.count, count);
-        }
+    // Appends this block's list to the hub's, if it fits.
+    DEVICE void append_list(Shared& block) const {
+        Hub& hub = self().hub(block);
+        const u32 count = block.count;
+        if (threadIdx.x == 0) block.hub_offset = atomicAdd(&hub.count, count);
         __syncthreads();
-        const u32 offset = shared().hub_offset;
-        for (u32 i = threadIdx.x; offset + count <= capacity && i < count; i += THREADS)
-            self().hub_list()[offset + i] = list()[i];
-        self().sync();
-        if (rank != 0) return {};
-        return {threadIdx.x, hub.count, THREADS, ~hub.inverse_best, ~hub.inverse_bar, hub.count <= capacity};
+        const u32 offset = block.hub_offset;
+        for (u32 i = threadIdx.x; offset + count <= params.capacity && i < count; i += THREADS)
+            self().hub_list(block)[offset + i] = block.list()[i];
     }
 };
 
@@ -99,43 +108,45 @@ template <class Self> struct HubTeam {
 #if TEAM_GLOBAL
 
 struct Team : HubTeam<Team> {
-    static constexpr bool GATHERS_WITHOUT_GAPS = false;
-    u8* workspace;
-
-    DEVICE Team(u32 size_log2, u32 capacity, u8* hubs)
-        : HubTeam(size_log2, capacity), workspace(hubs + u64(blockIdx.x >> size_log2) * HUB_BYTES) {}
-    DEVICE Hub& hub() const { return *reinterpret_cast<Hub*>(workspace); }
-    DEVICE u64* hub_list() const { return reinterpret_cast<u64*>(workspace + LIST_OFFSET); }
-    DEVICE u32 filter_room() const { return capacity; }
-    DEVICE void begin_filter() const {}
-    DEVICE Candidates gather_filtered(u64 bar) const { return gather(bar); }
-    DEVICE void begin_radix() const { __syncthreads(); }
+    DEVICE u8* workspace() const { return params.hubs + blockIdx.y * HUB_BYTES; }
+    DEVICE Hub& hub(Shared&) const { return *reinterpret_cast<Hub*>(workspace()); }
+    DEVICE u64* hub_list(Shared&) const { return reinterpret_cast<u64*>(workspace() + LIST_OFFSET); }
+    DEVICE u32 filter_room() const { return params.capacity; }
+    DEVICE void begin_filter(Shared&) const {}
+    DEVICE Candidates gather_filtered(Shared& block, u32 warp, u32 bar) const { return gather(block, warp, bar); }
+    DEVICE void begin_radix(Shared&) const { __syncthreads(); }
 
     // The arrivals add up to 2^31, so the counter's top bit flips and the rest returns to zero.
-    DEVICE void sync() const {
+    DEVICE void sync(Shared& block) const {
         __syncthreads();
         if (threadIdx.x == 0) {
             __threadfence();
-            const u32 old = atomicAdd(&hub().barrier, rank == 0 ? 0x80000001u - (1u << size_log2) : 1);
-            while (i32(old ^ load_acquire(&hub().barrier)) >= 0) {}
+            const u32 old = atomicAdd(&hub(block).barrier, rank() == 0 ? 0x80000001u - size() : 1);
+            while (i32(old ^ load_acquire(&hub(block).barrier)) >= 0) {}
         }
         __syncthreads();
     }
 
-    DEVICE Candidates gather(u64 bar) const {
-        const Candidates all = join_lists(shared().count, bar);
-        if (rank != 0) return all;
+    // Only the leader's result is of use.
+    DEVICE Candidates gather(Shared& block, u32 warp, u32 bar) const {
+        Hub& hub = this->hub(block);
+        if (threadIdx.x == 0) atomicMax(&hub.inverse_bar, ~bar);
+        append_list(block);
+        sync(block);
+        if (rank() != 0) return {0, 0, 0, 0, 0, false};
+        const u32 count = hub.count;
+        const Candidates all(0, count, warp, WARPS_LOG2, ~hub.inverse_bar, count <= params.capacity);
 #pragma unroll 4
-        for (u32 i = threadIdx.x; i < (all.complete ? all.end : 0); i += THREADS) list()[i] = hub_list()[i];
+        for (u32 i = threadIdx.x; i < (all.complete ? count : 0); i += THREADS) block.list()[i] = hub_list(block)[i];
         __syncthreads();
-        if (threadIdx.x == 0) hub().inverse_bar = hub().inverse_best = hub().count = 0;
+        if (threadIdx.x == 0) hub.inverse_bar = hub.count = 0;
         return all;
     }
 
-    DEVICE bool share_verdict(bool settled) const {
-        if (rank == 0 && threadIdx.x == 0) hub().found = settled;
-        sync();
-        return rank == 0 ? settled : hub().found;
+    DEVICE bool share_verdict(Shared& block, bool settled) const {
+        if (rank() == 0 && threadIdx.x == 0) hub(block).verdict = settled;
+        sync(block);
+        return rank() == 0 ? settled : hub(block).verdict;
     }
 };
 
@@ -144,61 +155,59 @@ struct Team : HubTeam<Team> {
 // The filter's exchange avoids the hub and its barriers: each block has a fixed share of the leader's list, and sends
 // its entries there without waiting for an answer.
 struct Team : HubTeam<Team> {
-    static constexpr bool GATHERS_WITHOUT_GAPS = false;
+    DEVICE Hub& hub(Shared& block) const { return *in_block(&block.hub, 0); }
+    DEVICE u64* hub_list(Shared& block) const { return in_block(block.list(), 0); }
+    DEVICE void sync(Shared&) const { __syncwarp(), cluster_arrive(), cluster_wait(); }
+    DEVICE u32 filter_room() const { return params.share; }
 
-    DEVICE Team(u32 size_log2, u32 capacity, u8*) : HubTeam(size_log2, capacity) {}
-    DEVICE Hub& hub() const { return *in_block(&shared().hub, 0); }
-    DEVICE u64* hub_list() const { return in_block(list(), 0); }
-    DEVICE void sync() const { __syncwarp(), cluster_arrive(), cluster_wait(); }
-    DEVICE u32 filter_room() const { return capacity >> size_log2; }
-
-    DEVICE void begin_radix() const {
-        for (u32 i = threadIdx.x; i < sizeof(Hub) / 4; i += THREADS) reinterpret_cast<u32*>(&shared().hub)[i] = 0;
-        sync();
+    DEVICE void begin_radix(Shared& block) const {
+        for (u32 i = threadIdx.x; i < sizeof(Hub) / 4; i += THREADS) reinterpret_cast<u32*>(&block.hub)[i] = 0;
+        sync(block);
     }
 
     // The hub's list is the leader's own, so the leader's entries stay where they are.
-    DEVICE Candidates gather(u64 bar) const {
-        if (rank == 0 && threadIdx.x == 0) shared().hub.count = shared().count;
-        sync();
-        return join_lists(rank == 0 ? 0 : shared().count, bar);
+    DEVICE Candidates gather(Shared& block, u32 warp, u32 bar) const {
+        if (rank() == 0 && threadIdx.x == 0) block.hub.count = block.count;
+        sync(block);
+        if (rank() != 0) append_list(block);
+        sync(block);
+        return {0, block.hub.count, warp, WARPS_LOG2, bar, true};
     }
 
-    DEVICE void begin_filter() const {
-        if (threadIdx.x == 0) shared().mailbox.open(rank == 0 ? (1u << size_log2) - 1 : 1);
+    DEVICE void begin_filter(Shared& block) const {
+        if (threadIdx.x == 0) block.mailbox.open(rank() == 0 ? size() - 1 : 1);
         __syncwarp();
         cluster_arrive_relaxed();
     }
 
-    DEVICE Candidates gather_filtered(u64 bar) const {
-        Mailbox& mailbox = shared().mailbox;
-        uint4* const letters = shared().letters;
-        const u32 room = filter_room(), count = shared().count;
-        const uint4 letter = make_uint4(count, shared().best, prefix_of(bar), 0);
+    // Only the leader's result is of use.
+    DEVICE Candidates gather_filtered(Shared& block, u32 warp, u32 bar) const {
+        const u32 room = filter_room(), count = block.count;
+        const uint4 letter = make_uint4(count, bar, 0, 0);
         cluster_wait();
-        if (rank != 0) {
+        if (rank() != 0) {
             const u32 pairs = count <= room ? (count + 1) / 2 : 0;
-            uint4* const entries = reinterpret_cast<uint4*>(list());
+            uint4* const entries = reinterpret_cast<uint4*>(block.list());
+            if (threadIdx.x == THREADS - 1)
+                block.mailbox.send(0, &block.letters[rank()], letter), block.mailbox.announce(0, 16 * (pairs + 1));
 #pragma unroll 1
-            for (u32 i = threadIdx.x; i < pairs; i += THREADS) mailbox.send(0, entries + rank * room / 2 + i, entries[i]);
-            if (threadIdx.x == THREADS - 1) mailbox.send(0, &letters[rank], letter), mailbox.announce(0, 16 * (pairs + 1));
-            return {};
+            for (u32 i = threadIdx.x; i < pairs; i += THREADS) block.mailbox.send(0, entries + rank() * room / 2 + i, entries[i]);
+            return {0, 0, 0, 0, 0, false};
         }
-        const u32 step = THREADS >> size_log2, block = (threadIdx.x << size_log2) / THREADS;
-        const u32 sender = lane() & ((1u << size_log2) - 1);
-        mailbox.wait();
-        const uint4 any = sender ? letters[sender] : letter;
-        return {block * room + (threadIdx.x & (step - 1)), block * room + __shfl_sync(ALL_LANES, any.x, block), step,
-                __reduce_min_sync(ALL_LANES, any.y), __reduce_min_sync(ALL_LANES, any.z),
-                bool(__all_sync(ALL_LANES, any.x <= room))};
+        const u32 parts_log2 = WARPS_LOG2 - bit_length(size() - 1), sender = warp >> parts_log2;
+        block.mailbox.wait();
+        const uint4 any = lane() - 1 < size() - 1 ? block.letters[lane()] : letter;
+        const u32 sent = __shfl_sync(ALL_LANES, any.x, sender);
+        return {sender * room, sender < size() ? sent : 0, warp - (sender << parts_log2), parts_log2,
+                __reduce_min_sync(ALL_LANES, any.y), bool(__all_sync(ALL_LANES, any.x <= room))};
     }
 
-    DEVICE bool share_verdict(bool settled) const {
-        Mailbox& mailbox = shared().mailbox;
-        if (rank != 0) return mailbox.wait(), shared().letters[0].x;
-        const u32 block = THREADS - threadIdx.x;
-        if (block < 1u << size_log2)
-            mailbox.send(block, shared().letters, make_uint4(settled, 0, 0, 0)), mailbox.announce(block, 16);
+    DEVICE bool share_verdict(Shared& block, bool settled) const {
+        if (rank() != 0) return block.mailbox.wait(), block.letters[0].x;
+        const u32 other = THREADS - threadIdx.x;
+        if (other < size())
+            block.mailbox.send(other, block.letters, make_uint4(settled, 0, 0, 0)), block.mailbox.announce(other, 16);
+        __syncwarp();
         return settled;
     }
 };
