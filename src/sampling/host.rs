@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{Pod, cast_slice_mut, zeroed_vec};
 use rankwise_kernels::sampler::cpu::{self, Shard};
 use rankwise_kernels::sampler::{
-    CONTENDERS, Contender, Key, Mention, Noise, Passes, Prefix, RADIX_BINS, RADIX_ROUNDS, Rule, log_probability,
+    CONTENDERS, Contender, Key, Noise, Passes, Prefix, RADIX_BINS, RADIX_ROUNDS, Rule, log_probability,
 };
 use rankwise_kernels::topk::Selector;
 
@@ -97,13 +97,18 @@ impl HostSampler {
 
         shortlist(&self.comm, &mut self.selector, &mut batch)?;
         race(&self.comm, needing(&mut batch, Passes::Race))?;
-        find_cutoffs(&self.comm, needing(&mut batch, Passes::Cutoff))?;
-        tally(&self.comm, needing(&mut batch, Passes::Tally))?;
+        find_cutoffs(&self.comm, &mut self.selector, needing(&mut batch, Passes::Cutoff))?;
+        // The best score is usually kept, so the other contenders are tallied only where it is not.
+        let unsettled = tally(&self.comm, needing(&mut batch, Passes::Tally), 1)?;
+        tally(&self.comm, unsettled, CONTENDERS)?;
         let outcomes = report(&self.comm, &batch)?;
 
         for (&(slot, _), outcome) in rows.iter().zip(&outcomes) {
-            if let Sampled::Token(token, _) = outcome {
-                self.slots[slot.index()].mention(*token, &self.vocab, Mention::in_answer);
+            let state = &mut self.slots[slot.index()];
+            if let Sampled::Token(token, _) = outcome
+                && state.rule.has_penalties != 0
+            {
+                state.mentions.add_answer(&[token.0], &self.vocab);
             }
         }
         Ok(outcomes)
@@ -186,12 +191,13 @@ fn race(comm: &HostComm, rows: Vec<&mut Row>) -> Result<(), CommError> {
 }
 
 /// Finds each row's k-th logit, a byte at a time.
-fn find_cutoffs(comm: &HostComm, rows: Vec<&mut Row>) -> Result<(), CommError> {
+fn find_cutoffs(comm: &HostComm, selector: &mut Selector, rows: Vec<&mut Row>) -> Result<(), CommError> {
+    let orders: Vec<_> = rows.iter().map(|row| row.edited.best_orders(selector, row.rule.top_k as usize)).collect();
     // The bytes found so far, and the place wanted among the logits that start with them.
     let mut searches: Vec<_> = rows.iter().map(|row| (0, u64::from(row.rule.top_k))).collect();
     for round in 0..RADIX_ROUNDS {
         let mut histograms: Vec<[u64; RADIX_BINS]> =
-            rows.iter().zip(&searches).map(|(row, search)| row.edited.histogram(round, search.0)).collect();
+            orders.iter().zip(&searches).map(|(orders, search)| cpu::histogram(orders, round, search.0)).collect();
         sum(comm, &mut histograms)?;
         for ((prefix, place), bins) in searches.iter_mut().zip(&histograms) {
             let mut bin = RADIX_BINS - 1;
@@ -208,21 +214,29 @@ fn find_cutoffs(comm: &HostComm, rows: Vec<&mut Row>) -> Result<(), CommError> {
     Ok(())
 }
 
-/// Drops the contenders that top-k and top-p do not keep.
-fn tally(comm: &HostComm, rows: Vec<&mut Row>) -> Result<(), CommError> {
+/// Drops those of each row's first `count` contenders that top-k and top-p do not keep. Returns the rows that lost any.
+fn tally<'b, 'a>(
+    comm: &HostComm,
+    mut rows: Vec<&'b mut Row<'a>>,
+    count: usize,
+) -> Result<Vec<&'b mut Row<'a>>, CommError> {
+    let tallied = |row: &Row| row.contenders.len().min(count);
     let mut sums = Vec::new();
     for row in &rows {
-        let marks = [&[row.cutoff], &row.contenders[..]].concat();
+        let marks = [&[row.cutoff], &row.contenders[..tallied(row)]].concat();
         sums.extend(row.edited.tally(row.best.value(), row.rule.inverse_temperature, &marks));
     }
     sum(comm, &mut sums)?;
-    let mut sums = sums.into_iter();
-    let mut next = || sums.next().unwrap_or_default();
-    for Row { rule, best, cutoff, contenders, .. } in rows {
-        let total = rule.total(*cutoff, next(), best.value());
-        contenders.retain(|_| rule.keeps(next(), total));
-    }
-    Ok(())
+    let mut rest = &sums[..];
+    rows.retain_mut(|row| {
+        let sums;
+        (sums, rest) = rest.split_at(1 + tallied(row));
+        let total = row.rule.total(row.cutoff, sums[0], row.best.value());
+        let dropped = sums[1..].partition_point(|&ahead| !row.rule.keeps(ahead, total));
+        row.contenders.drain(..dropped);
+        dropped > 0
+    });
+    Ok(rows)
 }
 
 /// Takes each row's first contender, with the log-probabilities that it asks for.

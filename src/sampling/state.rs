@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rankwise_kernels::sampler::{Bias, Mention, Rule};
+use bytemuck::cast_slice;
+use rankwise_kernels::sampler::{Bias, Mentions, Rule};
 
 use super::SequenceSampling;
 use crate::Token;
@@ -14,8 +15,8 @@ pub(crate) struct SlotState {
     pub rule: Rule,
     /// At most one for each column.
     pub biases: Vec<Bias>,
-    /// By column. Empty without penalties.
-    pub mentions: BTreeMap<u32, Mention>,
+    /// Empty without penalties.
+    pub mentions: Mentions,
 }
 
 impl SlotState {
@@ -40,19 +41,13 @@ impl SlotState {
             biases: biases.len() as u32,
             logprobs: params.logprobs.map_or(0, |alternatives| alternatives + 1),
         };
-        let mut state = Self { rule, biases, mentions: BTreeMap::new() };
-        for (position, &token) in sequence.history.iter().enumerate() {
-            let is_prompt = position < sequence.prompt_len as usize;
-            state.mention(token, vocab, if is_prompt { Mention::in_prompt } else { Mention::in_answer });
+        let mut mentions = Mentions::default();
+        if params.has_penalties() {
+            let (prompt, answer) = sequence.history.split_at(sequence.history.len().min(sequence.prompt_len as usize));
+            mentions.add_prompt(cast_slice(prompt), vocab);
+            mentions.add_answer(cast_slice(answer), vocab);
         }
-        state
-    }
-
-    /// Notes a use of `token`, if it is this rank's and the penalties need it.
-    pub fn mention(&mut self, token: Token, vocab: &Range<usize>, note: fn(&mut Mention)) {
-        if let Some(column) = column(token, vocab).filter(|_| self.rule.has_penalties != 0) {
-            note(self.mentions.entry(column).or_default());
-        }
+        Self { rule, biases, mentions }
     }
 }
 

@@ -30,27 +30,36 @@ KERNEL __launch_bounds__(THREADS) race(const __grid_constant__ Call call) {
     f32 items[ITEMS];
     load_tile(items, row.logits(), call.columns);
     Noise noise(row.rule.seed, row.position);
-    Key first = row.progress().best;
-    f32 top = value_of(first);
+    f32 top = value_of(row.progress().best);
 
-    // The row's best token is ahead of all others, so they must reach its score. An order of 0 marks those that don't.
-    f32 bar = row.rule.score(top, top, noise.gumbel(token_of(first)));
-    u32 logits[ITEMS], scores[ITEMS];
-    bool any_left = false;
+    // A token behind the shortlist must beat the best score on it, and few come close enough to need their exact noise.
+    Key leader = row.progress().contenders[0], last = row.progress().edge;
+    f32 to_beat = row.rule.score(value_of(leader), top, noise.gumbel(token_of(leader)));
+    f32 edge = row.rule.passes() == Passes::Race ? top : value_of(max(last, LAST_KEY));
+    auto may_contend = [&](f32 logit, f32 bound) {
+        return logit >= edge || row.rule.scaled(logit, top) + bound >= to_beat;
+    };
+    u32 hopeful = 0;
 #pragma unroll
     for (u32 run = 0; run < ITEMS; run += 4) {
         f32 highest = fmaxf(fmaxf(items[run], items[run + 1]), fmaxf(items[run + 2], items[run + 3]));
-        f32 scaled = row.rule.scaled(highest, top);
-#pragma unroll
-        for (u32 i = run; i < run + 4; i++) logits[i] = order_of(items[i]), scores[i] = 0;
-        if (scaled < row.rule.floor || scaled + NOISE_CEILING < bar) continue;
+        if (!may_contend(highest, NOISE_CEILING)) continue;
 #pragma unroll
         for (u32 i = run; i < run + 4; i++) {
-            f32 score = row.rule.score(items[i], top, noise.gumbel(call.first_token + column_of(i)));
-            if (score >= bar) scores[i] = order_of(score), any_left = true;
+            hopeful |= may_contend(items[i], noise.bound(call.first_token + column_of(i))) << i;
         }
     }
+    // Their orders. That of a score is 0 for a token that is out.
+    u32 logits[ITEMS], scores[ITEMS];
+#pragma unroll
+    for (u32 i = 0; i < ITEMS; i++) {
+        logits[i] = scores[i] = 0;
+        if (!(hopeful >> i & 1)) continue;
+        f32 score = row.rule.score(items[i], top, noise.gumbel(call.first_token + column_of(i)));
+        if (score > negative_infinity()) logits[i] = order_of(items[i]), scores[i] = order_of(score);
+    }
 
+    bool any_left = hopeful;
     Contender mine = {};
     Contender found = peel(row.rule, [&](Key bound) {
         if (any_left && mine.logit <= bound) {

@@ -3,10 +3,8 @@
 //! Each works on blocks of logits with loops that the compiler vectorizes, and skips the blocks whose best logit
 //! shows that they cannot matter.
 
-use std::collections::BTreeMap;
-
-use super::math::{Weight, order};
-use super::{Bias, Contender, Key, Mention, Noise, Passes, Prefix, RADIX_BINS, Rule};
+use super::math::{Weight, order, weight};
+use super::{Bias, Contender, Key, Mentions, Noise, Passes, Prefix, RADIX_BINS, Rule};
 use crate::topk::Selector;
 
 const BLOCK: usize = 128;
@@ -103,25 +101,31 @@ impl Shard<'_> {
         contenders
     }
 
-    /// The tokens here that are ahead of each of `marks`.
+    /// The tokens here that are ahead of each of `marks`. Tokens of no weight may go uncounted: they are behind
+    /// every contender, and add nothing to the mass that top-k keeps.
     pub fn tally(self, max: f32, inverse_temperature: f32, marks: &[Key]) -> Vec<Prefix> {
         let mut sums = vec![Prefix::default(); marks.len()];
         self.for_each_block(
             #[inline(always)]
             |block, first_token, first| {
+                if weight(first.value(), max, inverse_temperature) == 0 {
+                    return;
+                }
                 let mut weights = [Weight::default(); BLOCK];
                 for (i, it) in weights.iter_mut().enumerate() {
                     *it = Weight::new(block[i], max, inverse_temperature);
                 }
-                for (mark, ahead) in marks.iter().zip(&mut sums).filter(|(mark, _)| **mark < first) {
+                for (&mark, ahead) in marks.iter().zip(&mut sums).filter(|(mark, _)| **mark < first) {
                     let (value, token) = (mark.value(), mark.token());
-                    let (mut count, mut mass) = (0u32, 0u64);
+                    let mut count = 0u32;
+                    let mut kept = [Weight::default(); BLOCK];
                     for i in 0..BLOCK {
                         let is_earlier = first_token.wrapping_add(i as u32) < token;
                         let is_ahead = (block[i] > value) | (block[i] == value) & is_earlier;
                         count = count.wrapping_add(is_ahead.into());
-                        mass = mass.wrapping_add(if is_ahead { weights[i] } else { Weight::default() }.fixed());
+                        kept[i] = if is_ahead { weights[i] } else { Weight::default() };
                     }
+                    let mass = kept.iter().fold(0u64, |sum, it| sum.wrapping_add(it.fixed()));
                     *ahead = Prefix { count: ahead.count + u64::from(count), mass: ahead.mass + mass };
                 }
             },
@@ -129,20 +133,9 @@ impl Shard<'_> {
         sums
     }
 
-    /// Counts the logits whose order starts with the `round` bytes of `prefix`, by their next byte.
-    pub fn histogram(self, round: u32, prefix: u32) -> [u64; RADIX_BINS] {
-        let mut bins = [0; RADIX_BINS];
-        let shift = 24 - 8 * round;
-        self.for_each_block(
-            #[inline(always)]
-            |block, _, _| {
-                let bin = |&logit: &f32| (order(logit) >> shift).wrapping_sub(prefix << 8) as usize;
-                if block.iter().fold(false, |any, logit| any | (bin(logit) < RADIX_BINS)) {
-                    block.iter().map(bin).filter(|&bin| bin < RADIX_BINS).for_each(|bin| bins[bin] += 1);
-                }
-            },
-        );
-        bins
+    /// The orders of the best `k` logits, among which are all that can be in the whole row's best `k`.
+    pub fn best_orders(self, selector: &mut Selector, k: usize) -> Vec<u32> {
+        selector.select(self.logits, k, false).map(|column| order(self.logits[column])).collect()
     }
 
     /// Calls `visit` with each block, padded with −∞; its first token; and a key that none of its own is ahead of.
@@ -161,6 +154,17 @@ impl Shard<'_> {
             },
         );
     }
+}
+
+/// Counts the `orders` that start with the `round` bytes of `prefix`, by their next byte.
+pub fn histogram(orders: &[u32], round: u32, prefix: u32) -> [u64; RADIX_BINS] {
+    let mut bins = [0; RADIX_BINS];
+    for order in orders {
+        if let Some(bin) = bins.get_mut((order >> (24 - 8 * round)).wrapping_sub(prefix << 8) as usize) {
+            *bin += 1;
+        }
+    }
+    bins
 }
 
 /// The best `k` of the ranks' shortlists, best first, without the unused places.
@@ -188,12 +192,12 @@ fn enter(contenders: &mut Vec<Contender>, new: Contender) {
 }
 
 /// Applies a sequence's biases, penalties and mask to its logits for `position`.
-pub fn edit(logits: &mut [f32], rule: &Rule, biases: &[Bias], mentions: &BTreeMap<u32, Mention>, position: u32) {
+pub fn edit(logits: &mut [f32], rule: &Rule, biases: &[Bias], mentions: &Mentions, position: u32) {
     for bias in biases {
         let logit = &mut logits[bias.column as usize];
         *logit = if position < bias.held_until && !logit.is_nan() { f32::NEG_INFINITY } else { *logit + bias.add };
     }
-    for (&column, &mention) in mentions {
+    for (column, mention) in mentions.iter() {
         logits[column as usize] = rule.penalize(logits[column as usize], mention);
     }
 }

@@ -1,11 +1,10 @@
 //! Launching the sampler's kernels.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Bias, CONTENDERS, Contender, Key, Mention, Passes, Prefix, RADIX_BINS, RADIX_ROUNDS, Rule, SHORTLIST};
+use super::{Bias, CONTENDERS, Contender, Key, Mentions, Passes, Prefix, RADIX_BINS, RADIX_ROUNDS, Rule, SHORTLIST};
 use crate::DType;
 use crate::cuda::{Buffer, CudaError, DevicePtr, Kernel, Launch, Module, Pinned, Result, Source, Stream};
 use crate::topk::{GpuCall, GpuTopK, Lengths, Shape};
@@ -71,7 +70,7 @@ impl Outcome {
 }
 
 // The host never reads these two, so it needs only their sizes.
-const PROGRESS_BYTES: usize = (3 + CONTENDERS + SHORTLIST) * size_of::<Key>();
+const PROGRESS_BYTES: usize = (4 + CONTENDERS + SHORTLIST) * size_of::<Key>();
 const TALLY_BYTES: usize = (CONTENDERS + 1) * size_of::<Prefix>() + (CONTENDERS + 1) * size_of::<u64>();
 
 /// The parameter of the kernels. `types.cuh` describes each field.
@@ -83,7 +82,7 @@ struct Call {
     stride: u64,
     rules: DevicePtr<Rule>,
     biases: DevicePtr<Bias>,
-    mentions: DevicePtr<Mention>,
+    mentions: DevicePtr<u16>,
     last_tokens: DevicePtr<u32>,
     outcomes: DevicePtr<Outcome>,
     raw: DevicePtr<f32>,
@@ -110,8 +109,8 @@ struct Call {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Mentions {
-    row: DevicePtr<Mention>,
+struct Scatter {
+    row: DevicePtr<u16>,
     entries: DevicePtr<[u32; 2]>,
     count: u32,
 }
@@ -261,21 +260,13 @@ impl GpuSampler {
     ///
     /// # Panics
     /// If the slot or a column is out of range, or `biases` is too long or not as long as the rule says.
-    pub fn admit(
-        &self,
-        stream: &Stream,
-        slot: usize,
-        rule: &Rule,
-        biases: &[Bias],
-        mentions: &BTreeMap<u32, Mention>,
-    ) -> Result<()> {
-        let mut columns = biases.iter().map(|bias| &bias.column).chain(mentions.keys());
-        assert!(slot < self.slots && columns.all(|&column| column < self.call.columns));
+    pub fn admit(&self, stream: &Stream, slot: usize, rule: &Rule, biases: &[Bias], mentions: &Mentions) -> Result<()> {
+        let entries: Vec<_> = mentions.iter().map(|(column, mention)| [column, mention.into()]).collect();
+        let mut columns = biases.iter().map(|bias| bias.column).chain(entries.iter().map(|entry| entry[0]));
+        assert!(slot < self.slots && columns.all(|column| column < self.call.columns));
         assert!(biases.len() == rule.biases as usize && biases.len() <= BIASES && rule.logprobs as usize <= SHORTLIST);
         let width = self.call.tiles as usize * TILE;
         let row = self.call.mentions.at(slot * width);
-        let entries: Vec<_> =
-            mentions.iter().map(|(&column, &mention)| [column, bytemuck::cast::<_, u16>(mention).into()]).collect();
         // SAFETY: the checks above keep each write inside the slot's part of its array.
         unsafe {
             self.call.rules.at(slot).write(stream, &[*rule])?;
@@ -283,13 +274,13 @@ impl GpuSampler {
                 self.call.biases.at(slot * BIASES).write(stream, biases)?;
             }
             if rule.has_penalties != 0 {
-                cudarc::driver::result::memset_d8_async(row.address(), 0, width * size_of::<Mention>(), stream.raw())?;
+                cudarc::driver::result::memset_d8_async(row.address(), 0, width * size_of::<u16>(), stream.raw())?;
             }
             for entries in entries.chunks(STAGED_MENTIONS) {
                 self.staged_mentions.write(stream, 0, entries)?;
-                let mentions = Mentions { row, entries: self.staged_mentions.ptr(), count: entries.len() as u32 };
+                let scatter = Scatter { row, entries: self.staged_mentions.ptr(), count: entries.len() as u32 };
                 let launch = Launch::new([entries.len().div_ceil(THREADS), 1, 1], THREADS);
-                self.kernels.set_mentions.launch(stream, launch, mentions)?;
+                self.kernels.set_mentions.launch(stream, launch, scatter)?;
             }
         }
         Ok(())

@@ -52,9 +52,17 @@ struct Noise {
 
     DEVICE Noise(u64 seed, u32 position) : stream(mix(mix(seed) + (u64(position) + 1) * 0x9e3779b97f4a7c15ull)) {}
 
-    DEVICE f32 gumbel(u32 token) const {
+    DEVICE f32 uniform(u32 token) const {
         u32 bits = scramble(scramble(token ^ u32(stream)) + u32(stream >> 32));
-        f32 v = fminf(fmaf(f32(i32(bits >> 1)), 0x1p-31f, 0x1p-32f), 0x1.fffffep-1f);
+        return fminf(fmaf(f32(i32(bits >> 1)), 0x1p-31f, 0x1p-32f), 0x1.fffffep-1f);
+    }
+
+    DEVICE f32 bound(u32 token) const {
+        return fmaf(f32(__float_as_int(uniform(token))), -LN_2 / (1 << 23), 127.001f * LN_2);
+    }
+
+    DEVICE f32 gumbel(u32 token) const {
+        f32 v = uniform(token);
         Parts rest = split(1.0f - v);
         if (rest.exponent == 0) rest.fraction = -v;
         return -ln(split(-ln(rest)));

@@ -13,4 +13,4 @@ mod math;
 mod rule;
 
 pub use math::{Key, Noise, log_probability, mix_seed};
-pub use rule::{Bias, CONTENDERS, Contender, Mention, Passes, Prefix, RADIX_BINS, RADIX_ROUNDS, Rule, SHORTLIST};
+pub use rule::{Bias, CONTENDERS, Contender, Mentions, Passes, Prefix, RADIX_BINS, RADIX_ROUNDS, Rule, SHORTLIST};

@@ -1,5 +1,8 @@
 //! One sequence's options, in the form that the passes read. `types.cuh` has the same layouts.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::math::{Key, Noise, below, ln, weight};
@@ -119,10 +122,10 @@ impl Rule {
         kept.copied().max_by_key(|&key| self.contender(key, max, noise).score)
     }
 
-    /// Applies the penalties to the logit of a token that the sequence has mentioned.
-    pub(super) fn penalize(&self, logit: f32, mention: Mention) -> f32 {
+    /// Applies the penalties to the logit of a token in [`Mentions`].
+    pub(super) fn penalize(&self, logit: f32, mention: u16) -> f32 {
         let logit = if logit > 0.0 { logit / self.repetition_penalty } else { logit * self.repetition_penalty };
-        match mention.0 - 1 {
+        match mention - 1 {
             0 => logit,
             times => logit - self.frequency_penalty.mul_add(times.into(), self.presence_penalty),
         }
@@ -141,20 +144,35 @@ pub struct Bias {
     pub held_until: u32,
 }
 
-/// How a sequence has used a token: 0 for not at all, or else 1 more than its count in the answer.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(transparent)]
-pub struct Mention(u16);
+/// The tokens of one rank that a sequence has used, by column. Each has 1 more than its count in the answer.
+#[derive(Clone, Debug, Default)]
+pub struct Mentions(BTreeMap<u32, u16>);
 
-impl Mention {
-    /// Notes the token in the prompt.
-    pub fn in_prompt(&mut self) {
-        self.0 = self.0.max(1);
+impl Mentions {
+    /// Notes those of the prompt's `tokens` that are in `vocab`.
+    pub fn add_prompt(&mut self, tokens: &[u32], vocab: &Range<usize>) {
+        self.add(tokens, vocab, 0);
     }
 
-    /// Counts the token in the answer.
-    pub fn in_answer(&mut self) {
-        self.0 = self.0.max(1).saturating_add(1);
+    /// Counts those of the answer's `tokens` that are in `vocab`.
+    pub fn add_answer(&mut self, tokens: &[u32], vocab: &Range<usize>) {
+        self.add(tokens, vocab, 1);
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (u32, u16)> {
+        self.0.iter().map(|(&column, &mention)| (column, mention))
+    }
+
+    fn add(&mut self, tokens: &[u32], vocab: &Range<usize>, times: u16) {
+        for &token in tokens.iter().filter(|&&token| vocab.contains(&(token as usize))) {
+            let mention = self.0.entry(token - vocab.start as u32).or_insert(1);
+            *mention = mention.saturating_add(times);
+        }
     }
 }
 

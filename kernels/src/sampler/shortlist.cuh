@@ -80,7 +80,8 @@ KERNEL __launch_bounds__(THREADS) scan(const __grid_constant__ Call call) {
     store_maxima(call, row.index, items);
 }
 
-// The winner among a row's `top_k` best, which come best first. One warp calls, and each lane takes two of them.
+// The winner among a row's shortlist, which comes best first. If top-k reaches past the list, top-p cannot be applied
+// yet, and this is the best score. One warp calls, and each lane takes two tokens.
 DEVICE Key pick(const Row& row, const Key* best) {
     if (best[0] == NO_KEY || best[0] == FAILED_KEY) return NO_KEY;
     if (best[1] == NO_KEY) return best[0];
@@ -104,8 +105,8 @@ DEVICE Key pick(const Row& row, const Key* best) {
     for (u32 i = 0; i < 2; i++) {
         u32 token = token_of(keys[i]);
         Key score = key_of(row.rule.score(value_of(keys[i]), top, noise.gumbel(token)), token);
-        bool is_kept = keys[i] && row.rule.keeps({threadIdx.x * 2 + i, ahead[i]}, total);
-        if (is_kept && score > mine.score) mine = {keys[i], score};
+        bool is_kept = row.rule.top_k > SHORTLIST || row.rule.keeps({threadIdx.x * 2 + i, ahead[i]}, total);
+        if (keys[i] && is_kept && score > mine.score) mine = {keys[i], score};
     }
     return warp_best(mine).logit;
 }
@@ -117,7 +118,7 @@ struct List {
     u32 wanted;  // 0 if the list is not in use.
 
     DEVICE List(const Call& call) : row(call, blockIdx.x % call.n_rows), is_raw(blockIdx.x >= call.n_rows) {
-        wanted = is_raw ? row.rule.logprobs : row.rule.top_k <= SHORTLIST ? row.rule.top_k : 1;
+        wanted = is_raw ? row.rule.logprobs : min(row.rule.top_k, SHORTLIST);
     }
 
     DEVICE Key* on_rank(u32 rank) const {
@@ -139,7 +140,8 @@ struct List {
         }
         if (threadIdx.x < CONTENDERS) progress.contenders[threadIdx.x] = threadIdx.x == 0 ? winner : NO_KEY;
         if (threadIdx.x == 0) {
-            progress.best = best[0], progress.cutoff = LAST_KEY, progress.prefix = 0, progress.place = row.rule.top_k;
+            progress.best = best[0], progress.edge = best[SHORTLIST - 1];
+            progress.cutoff = LAST_KEY, progress.prefix = 0, progress.place = row.rule.top_k;
         }
         call.histograms[row.on_rank(call.rank) * RADIX_BINS + threadIdx.x] = 0;
         static_assert(sizeof(Tally) <= THREADS * sizeof(u64));
@@ -232,14 +234,14 @@ KERNEL __launch_bounds__(THREADS) merge_shortlists(const __grid_constant__ Call 
     list.settle(best);
 }
 
-struct Mentions {
+struct Scatter {
     u16* row;
     const uint2* entries;  // A column and its value.
     u32 count;
 };
 
 // Grid: enough threads for the entries.
-KERNEL __launch_bounds__(THREADS) set_mentions(Mentions mentions) {
+KERNEL __launch_bounds__(THREADS) set_mentions(Scatter scatter) {
     u32 at = blockIdx.x * THREADS + threadIdx.x;
-    if (at < mentions.count) mentions.row[mentions.entries[at].x] = mentions.entries[at].y;
+    if (at < scatter.count) scatter.row[scatter.entries[at].x] = scatter.entries[at].y;
 }

@@ -59,6 +59,7 @@ struct SampleRow {
 // A row between kernels. It is the same on every rank.
 struct Progress {
     Key best;                     // The best edited logit.
+    Key edge;                     // The last of the shortlist, if that is full.
     Key cutoff;                   // Top-k keeps the tokens ahead of this, and perhaps some with its logit.
     u32 prefix, place;            // The cutoff's bytes so far, and its place among the logits that start with them.
     Key contenders[CONTENDERS];   // The tokens that may still win, best score first. A row that fails has none.

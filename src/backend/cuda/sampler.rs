@@ -89,7 +89,7 @@ mod tests {
     use crate::backend::cuda::HostStaged;
     use crate::comm::HostComm;
     use crate::sampling::HostSampler;
-    use crate::sampling::conformance::{Subject, conformance_tests, mixed_batches, run};
+    use crate::sampling::conformance::{self, Subject, conformance_tests, mixed_batches, run};
 
     /// Calls the sampler as a backend does, with padding rows, and by turns in a graph and on unaligned rows.
     struct OnDevice {
@@ -149,14 +149,23 @@ mod tests {
 
     conformance_tests!(OnDevice, #[ignore = "needs a GPU"]);
 
+    fn assert_same_bits_as_the_host(vocab: usize, batches: &[conformance::Batch]) {
+        let on_host = run::<HostSampler>(&[0, vocab], batches);
+        for bounds in [&[0, vocab][..], &[0, vocab * 7 / 16, vocab]] {
+            assert_eq!(run::<OnDevice>(bounds, batches), on_host);
+        }
+    }
+
+    /// Runs every kernel, in few enough launches for a race checker.
     #[test]
     #[ignore = "needs a GPU"]
-    fn the_device_agrees_with_the_host_to_the_bit() {
-        let vocab = 270_001;
-        let batches = mixed_batches(vocab, 6, 10);
-        let on_host = run::<HostSampler>(&[0, vocab], &batches);
-        for bounds in [&[0, vocab][..], &[0, 118_065, vocab]] {
-            assert_eq!(run::<OnDevice>(bounds, &batches), on_host);
-        }
+    fn first_steps_agree_with_the_host_to_the_bit() {
+        assert_same_bits_as_the_host(5000, &mixed_batches(5000, 6, 10).into_iter().step_by(3).collect::<Vec<_>>());
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn long_rows_agree_with_the_host_to_the_bit() {
+        assert_same_bits_as_the_host(270_001, &mixed_batches(270_001, 6, 10));
     }
 }
