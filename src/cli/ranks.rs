@@ -1,6 +1,7 @@
 //! The rank options, and the one way in which a command comes to run as ranks.
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -25,6 +26,14 @@ pub struct RankOptions {
     /// How long a rank may keep the others waiting [default: 300]
     #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = RANKS)]
     comm_timeout: Option<Duration>,
+
+    /// The network interface between the nodes, such as eth0 [default: whichever answers first]
+    #[arg(long, value_name = "NAME", help_heading = RANKS)]
+    interface: Option<String>,
+
+    /// Where the ranks meet under mpirun, srun or torchrun, if the nodes don't share a home folder
+    #[arg(long, value_name = "FILE", help_heading = RANKS)]
+    group_file: Option<PathBuf>,
 }
 
 /// The part of a job that this process runs.
@@ -36,6 +45,11 @@ pub enum Ranks {
 }
 
 impl RankOptions {
+    /// The number of ranks that `-n` asks for.
+    pub fn n_ranks(&self) -> Option<usize> {
+        self.job.n_ranks
+    }
+
     /// How long a rank may keep the others waiting.
     pub fn timeout(&self) -> Duration {
         self.comm_timeout.unwrap_or(comm::DEFAULT_TIMEOUT)
@@ -88,7 +102,8 @@ impl RankOptions {
         if self.needs_launcher() && starter.kind != StarterKind::Rankwise && starter.rank == 0 {
             tracing::warn!("-x and --log-dir have no effect on ranks that another launcher has started");
         }
-        let options = JoinOptions { transport: self.comm, timeout: self.timeout(), ..JoinOptions::default() };
+        let (interface, group_file) = (self.interface.clone(), self.group_file.clone());
+        let options = JoinOptions { transport: self.comm, timeout: self.timeout(), interface, group_file };
         comm::join(&options)?.context("this process was not started as a rank")
     }
 }

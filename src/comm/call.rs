@@ -47,8 +47,8 @@ impl Call {
     }
 
     #[inline]
-    pub fn numbered(self, number: u16) -> Self {
-        Self(self.0 | u64::from(number) << 48)
+    pub fn numbered(self, turn: u64) -> Self {
+        Self(self.0 | turn << 48)
     }
 
     fn is(self, ops: [Op; 2]) -> bool {
@@ -66,11 +66,6 @@ impl Call {
     /// Whether one side decides when the call happens, so that the other may have to wait for any length of time.
     pub fn is_one_sided(self) -> bool {
         self.is_broadcast() || self.is_point_to_point()
-    }
-
-    /// Whether two ranks of one group made different calls in the same turn.
-    pub fn conflicts_with(self, other: Self) -> bool {
-        !self.is_point_to_point() && !other.is_point_to_point() && self.0 >> 48 == other.0 >> 48 && self != other
     }
 
     /// The error for `rank` making this call where `peer` made `theirs`.

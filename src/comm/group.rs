@@ -8,7 +8,7 @@ use super::level::Level;
 use super::lock;
 use super::shm::{Arena, Segment};
 use super::tiers::{Placement, Tiers};
-use super::wait::{Pace, Wait};
+use super::wait::Wait;
 use super::world::{Lane, WORLD_CONTEXT, World};
 
 /// Which way a message goes.
@@ -47,10 +47,10 @@ impl Group {
         let arena = world.arena.as_ref().filter(|_| neighbours.len() > 1);
         let segment = arena.map(|arena| Segment::attach(arena, offset, neighbours, place)).transpose()?;
 
-        let mut tiers = Tiers { local: segment.as_ref().map(Segment::level), leaders: None, node, calls: 0 };
+        let mut tiers = Tiers { local: segment.as_ref().map(Segment::level), leaders: None, node, turn: 0 };
         if let Some(network) = world.network.as_ref().filter(|_| place == 0 && placement.nodes.len() > 1) {
             let leaders: Vec<_> = placement.nodes.iter().map(|ranks| members[ranks[0]]).collect();
-            let wait = Wait { health: &world.health, context, call: Call::new(Op::Split, 0, 0), pace: Pace::Sleep };
+            let wait = Wait::forming(&world.health, context);
             tiers.leaders = Some(Level::new(network.wire(Lane::Collectives, &leaders, node, &wait)?, leaders, node));
         }
         let pairs = members.iter().map(|_| Default::default()).collect();
@@ -61,8 +61,8 @@ impl Group {
     #[inline]
     pub fn collective<R>(&self, call: Call, run: impl FnOnce(&mut Tiers, &mut Wait) -> Result<R>) -> Result<R> {
         let mut tiers = lock(&self.tiers);
-        tiers.calls = tiers.calls.wrapping_add(1);
-        self.guarded(call.numbered(tiers.calls), |wait| run(&mut tiers, wait))
+        tiers.turn += 1;
+        self.guarded(call, tiers.turn, |wait| run(&mut tiers, wait))
     }
 
     /// Runs one send or receive on the level to or from `peer`, in which the sender is member 0.
@@ -77,7 +77,7 @@ impl Group {
             return Err(CommError::Invalid(format!("rank {peer} can't send to or receive from itself")));
         }
         let mut pair = lock(&self.pairs[peer][direction as usize]);
-        self.guarded(call, |wait| match &mut *pair {
+        self.guarded(call, 0, |wait| match &mut *pair {
             Some(level) => run(level, wait),
             None => run(pair.insert(self.connect(direction, peer, wait)?), wait),
         })
@@ -98,11 +98,12 @@ impl Group {
     }
 
     #[inline]
-    fn guarded<R>(&self, call: Call, run: impl FnOnce(&mut Wait) -> Result<R>) -> Result<R> {
+    fn guarded<R>(&self, call: Call, turn: u64, run: impl FnOnce(&mut Wait) -> Result<R>) -> Result<R> {
         let health = &*self.world.health;
         health.check()?;
         health.note_progress();
-        run(&mut Wait { health, context: self.context, call, pace: self.world.pace }).map_err(|e| health.fail(e))
+        run(&mut Wait { health, context: self.context, turn, call: call.numbered(turn), pace: self.world.pace })
+            .map_err(|e| health.fail(e))
     }
 
     #[inline]

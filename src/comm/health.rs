@@ -32,7 +32,15 @@ pub(super) struct Waiting {
     pub peer: usize,
     /// The group.
     pub context: u64,
+    pub turn: u64,
     pub call: Call,
+}
+
+impl Waiting {
+    /// Whether two ranks made different calls as the same collective.
+    fn conflicts_with(&self, other: &Self) -> bool {
+        self.turn > 0 && (self.context, self.turn) == (other.context, other.turn) && self.call != other.call
+    }
 }
 
 /// Asks a rank why it keeps another waiting.
@@ -140,7 +148,7 @@ impl Health {
         let Some(&sender) = probe.path.last() else { return };
         let waits = lock(&self.waits).clone();
         let theirs = probe.waiting;
-        if let Some(ours) = waits.iter().find(|w| w.context == theirs.context && w.call.conflicts_with(theirs.call)) {
+        if let Some(ours) = waits.iter().find(|ours| ours.conflicts_with(&theirs)) {
             self.fail(ours.call.mismatch(self.rank, sender, theirs.call));
             return;
         }

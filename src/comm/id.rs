@@ -174,7 +174,7 @@ impl HostGroupId {
         }
         match &self.threads {
             Some(unclaimed) => self.claim(&mut lock(unclaimed), n_ranks, rank),
-            None => self.enter(self.approach(n_ranks, rank)?, n_ranks, rank, node_rank),
+            None => self.approach(n_ranks, rank).and_then(|entrant| self.enter(entrant, node_rank)),
         }
     }
 
@@ -192,6 +192,8 @@ impl HostGroupId {
     /// The first half of joining as a process. Its failure leaves the group untouched.
     pub(super) fn approach(&self, n_ranks: usize, rank: usize) -> Result<Entrant> {
         let Ticket::Processes { secret, first, .. } = self.ticket()? else { unreachable!("threads claim their place") };
+        // This waits for all ranks, so it comes before any of them waits for rank 0 to answer.
+        let network = (self.transport == Transport::Mpi).then(|| mpi::network(n_ranks, rank)).transpose()?;
         let listeners = match &self.interface {
             _ if rank == 0 => lock(&self.listeners).take().ok_or_else(|| {
                 CommError::Invalid("rank 0 must use the id that it initialized, and only once".into())
@@ -200,16 +202,15 @@ impl HostGroupId {
             Some(name) => Listeners::bind(Reach::Interface(name))?,
             None => Listeners::bind(if first.is_loopback_only() { Reach::Interface("lo") } else { Reach::All })?,
         };
-        let mut entrant = Entrant::new(secret.clone(), listeners, rank, n_ranks, self.timeout);
+        let mut entrant = Entrant::new(secret.clone(), listeners, rank, n_ranks, self.timeout, network);
         if rank > 0 {
             entrant.reach(first)?;
         }
         Ok(entrant)
     }
 
-    pub(super) fn enter(&self, entrant: Entrant, n_ranks: usize, rank: usize, node_rank: usize) -> Result<HostComm> {
-        let network = (self.transport == Transport::Mpi).then(|| mpi::network(n_ranks, rank)).transpose()?;
-        let comm = HostComm::of_world(entrant.enter(self.transport, node_rank, network)?)?;
+    pub(super) fn enter(&self, entrant: Entrant, node_rank: usize) -> Result<HostComm> {
+        let comm = HostComm::of_world(entrant.enter(self.transport, node_rank)?)?;
         // Until all have come this far, a rank may still need its leader's memory.
         comm.sync(false)?;
         Ok(comm)

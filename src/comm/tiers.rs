@@ -35,8 +35,8 @@ pub(super) struct Tiers {
     /// Present if the rank leads its node and there are other nodes.
     pub leaders: Option<Level>,
     pub node: usize,
-    /// The number of collectives so far, wrapping.
-    pub calls: u16,
+    /// The number of collectives so far.
+    pub turn: u64,
 }
 
 impl Tiers {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::call::Call;
+use super::call::{Call, Op};
 use super::error::{CommError, Result};
 use super::health::{Health, Waiting};
 
@@ -41,11 +41,18 @@ pub(super) trait Event {
 pub(super) struct Wait<'a> {
     pub health: &'a Health,
     pub context: u64,
+    /// The call's number among the group's collectives, from 1. It is 0 for anything else.
+    pub turn: u64,
     pub call: Call,
     pub pace: Pace,
 }
 
-impl Wait<'_> {
+impl<'a> Wait<'a> {
+    /// The wait of a group that is being formed.
+    pub fn forming(health: &'a Health, context: u64) -> Self {
+        Self { health, context, turn: 0, call: Call::new(Op::Split, 0, 0), pace: Pace::Sleep }
+    }
+
     /// The same, for something that is never quick.
     pub fn asleep(&self) -> Self {
         Self { pace: Pace::Sleep, ..*self }
@@ -86,7 +93,7 @@ impl Wait<'_> {
     #[cold]
     fn sleep_until(&self, peer: usize, event: &mut dyn Event, patient: bool) -> Result<()> {
         let health = self.health;
-        let listed = health.list(Waiting { peer, context: self.context, call: self.call });
+        let listed = health.list(Waiting { peer, context: self.context, turn: self.turn, call: self.call });
         let probe_every = PROBE_EVERY.min(health.timeout / 4);
         let (mut waited, mut next_probe, mut left_at) = (Duration::ZERO, probe_every, None);
         let mut woke = Instant::now();

@@ -112,10 +112,31 @@ fn mpi() {
     (1..=8).for_each(|n| Job::new(Transport::Mpi, n).passes(suite));
 }
 
+#[cfg(feature = "mpi")]
+#[test]
+fn mpi_between_the_leaders_of_nodes() {
+    Job::new(Transport::Mpi, 5).passes(|world| {
+        let node_rank = world.rank() % 3;
+        let comm = crate::job::regroup(world, Transport::Mpi, Duration::from_secs(120), node_rank)?;
+        assert_eq!(comm.n_nodes(), 3);
+        suite(comm)
+    });
+}
+
 #[test]
 fn under_every_starter() {
-    for start in [Start::Mpirun, Start::Hydra, Start::Srun] {
+    for start in [Start::Ours, Start::Mpirun, Start::Hydra, Start::Srun] {
         Job { start, ..Job::new(Transport::Auto, 3) }.passes(suite);
+    }
+}
+
+#[test]
+fn across_network_namespaces_with_one_host_name_and_one_bridge_address() {
+    if let Some(job) = Job::in_namespaces(4) {
+        job.passes(|comm| {
+            assert_eq!(comm.n_nodes(), 2);
+            suite(comm)
+        });
     }
 }
 
@@ -199,8 +220,6 @@ fn threads_pass_values_by_clone() {
 /// The limit is on CPU time, which the machine's load doesn't stretch; it only has to tell sleeping from spinning.
 #[test]
 fn a_waiting_rank_sleeps() {
-    let mut jobs = Job::of_each_kind(2);
-    jobs.extend(cfg!(feature = "mpi").then(|| Job::new(Transport::Mpi, 2)));
     let body = |comm: HostComm| {
         let before = clock(libc::CLOCK_THREAD_CPUTIME_ID);
         if comm.rank() == 0 {
@@ -210,7 +229,7 @@ fn a_waiting_rank_sleeps() {
         assert!(clock(libc::CLOCK_THREAD_CPUTIME_ID) - before < Duration::from_millis(100));
         Ok(())
     };
-    for mut job in jobs.iter().map(|job| job.start(body)).collect::<Vec<_>>() {
+    for mut job in Job::of_all_transports(2).iter().map(|job| job.start(body)).collect::<Vec<_>>() {
         assert_eq!(job.results(0..2), [Ok(()), Ok(())]);
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, raise};
 use rankwise::comm::{Cause, CommError, HostComm, HostGroupId, RedOp, Stall, Transport};
 
-use crate::job::{Body, Job, Outcome};
+use crate::job::{Body, Job, Outcome, command_of};
 
 /// Long enough that a loaded machine doesn't silence a healthy rank.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -90,7 +90,7 @@ fn a_panic_is_named() {
 
 #[test]
 fn an_abort_carries_its_reason() {
-    expect(Job::of_each_kind(4), &[0, 1, 2], failed(3, Cause::Aborted("no such file".into())), |comm| {
+    expect(Job::of_all_transports(4), &[0, 1, 2], failed(3, Cause::Aborted("no such file".into())), |comm| {
         if comm.rank() == 3 {
             assert!(comm.abort("no such file"));
         }
@@ -113,7 +113,7 @@ fn of_ranks_that_all_abort_exactly_one_is_first() {
 
 #[test]
 fn a_rank_that_leaves_early_is_named() {
-    expect(Job::of_each_kind(4), &[0, 1, 2], failed(3, Cause::Left), |comm| {
+    expect(Job::of_all_transports(4), &[0, 1, 2], failed(3, Cause::Left), |comm| {
         if comm.rank() == 3 { Ok(()) } else { comm.broadcast(&mut 0, 3) }
     });
 }
@@ -144,13 +144,32 @@ fn a_stopped_rank_0_is_named() {
     });
 }
 
+#[test]
+fn a_cut_link_is_a_timeout_that_names_a_rank_beyond_it() {
+    let Some(job) = Job::in_namespaces(4) else { return };
+    let results = job.with_timeout(TIMEOUT).run(|comm| {
+        comm.sync(false)?;
+        if comm.rank() == 3 {
+            assert!(command_of("ip link set cable down").status().unwrap().success());
+        }
+        loop {
+            comm.sync(false)?;
+        }
+    });
+    for (rank, result) in results.into_iter().enumerate() {
+        assert!(matches!(result, Err(CommError::Timeout { rank: named, .. }) if named / 2 != rank / 2), "{result:?}");
+    }
+}
+
 /// Across two nodes, rank 3 is on the second and does not lead it.
 #[test]
 fn a_timeout_names_the_rank_that_holds_up_the_others() {
-    expect(impatient(Job::of_each_kind(4)), &[0, 1, 2, 3], timed_out(3, Stall::Absent), |comm| match comm.rank() {
-        3 => poll(&comm),
-        2 => comm.recv(3),
-        _ => comm.sync(false),
+    expect(impatient(Job::of_all_transports(4)), &[0, 1, 2, 3], timed_out(3, Stall::Absent), |comm| {
+        match comm.rank() {
+            3 => poll(&comm),
+            2 => comm.recv(3),
+            _ => comm.sync(false),
+        }
     });
 }
 

@@ -18,6 +18,17 @@ const HANG: Duration = Duration::from_secs(120);
 const SETTINGS: &str = "COMM_TEST_JOB";
 const MARK: &str = "rank-result ";
 
+pub const MPIRUN: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe";
+pub const HYDRA: &str = "mpiexec.mpich";
+pub const UNSHARE: &str = "unshare --map-root-user --net --pid --mount-proc --kill-child";
+
+pub fn command_of(words: &str) -> Command {
+    let mut words = words.split(' ');
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    command
+}
+
 pub type Outcome = Result<(), CommError>;
 pub type Body = fn(HostComm) -> Outcome;
 
@@ -29,6 +40,9 @@ pub enum Start {
     Srun,
     Mpirun,
     Hydra,
+    Ours,
+    /// The first half of the ranks in one network namespace and the rest in another: see `two_nodes.sh`.
+    Namespaces,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -49,6 +63,12 @@ impl Job {
         Self { start: Start::Nodes(nodes), ..Self::new(Transport::Auto, n_ranks) }
     }
 
+    /// `None` where the system allows this user no namespaces.
+    pub fn in_namespaces(n_ranks: usize) -> Option<Self> {
+        let allowed = command_of(UNSHARE).arg("true").status().is_ok_and(|status| status.success());
+        allowed.then(|| Self { start: Start::Namespaces, ..Self::new(Transport::Auto, n_ranks) })
+    }
+
     /// A job on each transport that makes processes and needs no starter, and one across two nodes.
     pub fn of_processes(n_ranks: usize) -> Vec<Self> {
         vec![Self::new(Transport::Shm, n_ranks), Self::new(Transport::Tcp, n_ranks), Self::on_nodes(n_ranks, 2)]
@@ -57,6 +77,12 @@ impl Job {
     /// Those, and one of threads.
     pub fn of_each_kind(n_ranks: usize) -> Vec<Self> {
         [Self::of_processes(n_ranks), vec![Self::new(Transport::Thread, n_ranks)]].concat()
+    }
+
+    /// Those, and one on MPI if this build has it.
+    pub fn of_all_transports(n_ranks: usize) -> Vec<Self> {
+        let mpi = cfg!(feature = "mpi").then(|| Self::new(Transport::Mpi, n_ranks));
+        Self::of_each_kind(n_ranks).into_iter().chain(mpi).collect()
     }
 
     pub fn with_timeout(self, timeout: Duration) -> Self {
@@ -120,9 +146,9 @@ impl Job {
             command.envs(variables.iter().map(|(name, value)| (name, value.to_string())));
             command
         };
-        let under = |starter: &str, options: &[&str]| {
-            let mut command = Command::new(starter);
-            command.args(options).args(["-n", &n.to_string()]).arg(&this);
+        let under = |starter: &str| {
+            let mut command = command_of(starter);
+            command.args(["-n", &n.to_string()]).arg(&this);
             vec![command]
         };
         let torchrun = |rank, nodes: usize| {
@@ -133,8 +159,18 @@ impl Job {
         match self.start {
             Start::Nodes(nodes) => (0..n).map(|rank| torchrun(rank, nodes)).collect(),
             Start::Srun => (0..n).map(srun).collect(),
-            Start::Mpirun => under("mpirun.openmpi", &["--allow-run-as-root", "--oversubscribe"]),
-            Start::Hydra => under("mpiexec.mpich", &[]),
+            Start::Mpirun => under(&format!("{MPIRUN} --mca orte_allowed_exit_without_sync 1")),
+            Start::Hydra => under(&format!("{HYDRA} -disable-auto-cleanup")),
+            Start::Ours => {
+                let mut command = Command::new(env!("CARGO_BIN_EXE_rankwise"));
+                command.args(["launch", "-n", &n.to_string(), "--"]).arg(&this);
+                vec![command]
+            }
+            Start::Namespaces => {
+                let mut command = command_of(UNSHARE);
+                command.args(["sh", "-ec", include_str!("two_nodes.sh"), "sh", &n.to_string()]).arg(&this);
+                vec![command]
+            }
         }
     }
 }
@@ -150,12 +186,32 @@ impl Start {
     }
 }
 
+/// Forms another world of the same processes, from an exported id.
+pub fn regroup(
+    old: HostComm,
+    transport: Transport,
+    timeout: Duration,
+    node_rank: usize,
+) -> Result<HostComm, CommError> {
+    let mut id = HostGroupId::for_transport(transport)?.with_timeout(timeout);
+    if std::env::var_os("IN_NAMESPACE").is_none() {
+        id = id.on_one_node();
+    }
+    let mut exported = if old.rank() == 0 { id.initialize().and_then(|()| id.export())? } else { String::new() };
+    old.broadcast(&mut exported, 0)?;
+    id.import(&exported)?;
+    id.create_communicator(old.n_ranks(), old.rank(), node_rank)
+}
+
 fn be_a_rank_if_started(body: Body) {
     let Ok(settings) = std::env::var(SETTINGS) else { return };
     let Job { transport, timeout, .. } = serde_json::from_str(&settings).unwrap();
     let rank = rankwise::comm::Starter::detect().unwrap().unwrap().rank;
-    let outcome = join(&JoinOptions { transport, timeout, ..JoinOptions::default() });
-    let outcome = outcome.and_then(|joined| body(joined.unwrap().comm));
+    let node_rank = std::env::var("GROUP_RANK").map_or(0, |node| node.parse().unwrap());
+    let comm = join(&JoinOptions { transport, timeout: HANG, ..JoinOptions::default() }).map(|j| j.unwrap().comm);
+    // A short timeout applies only once all processes are up, however slowly they start.
+    let comm = if timeout < HANG { comm.and_then(|comm| regroup(comm, transport, timeout, node_rank)) } else { comm };
+    let outcome = comm.and_then(body);
     println!("\n{MARK}{}", serde_json::to_string(&(rank, outcome)).unwrap());
     std::process::exit(0);
 }
@@ -195,8 +251,11 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         // A starter has to be asked, so that it ends its ranks.
-        let signal =
-            if matches!(self.job.start, Start::Mpirun | Start::Hydra) { Signal::SIGTERM } else { Signal::SIGKILL };
+        let signal = if matches!(self.job.start, Start::Mpirun | Start::Hydra | Start::Ours) {
+            Signal::SIGTERM
+        } else {
+            Signal::SIGKILL
+        };
         for child in &mut self.children {
             let _ = kill(Pid::from_raw(child.id() as i32), signal);
             let _ = child.wait();

@@ -2,5 +2,6 @@
 
 mod conformance;
 mod failure;
+mod generate;
 mod job;
 mod program;

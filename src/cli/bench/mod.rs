@@ -1,5 +1,6 @@
 //! `rankwise bench`: the benchmarks.
 
+mod comm;
 mod engine;
 
 use clap::Subcommand;
@@ -10,12 +11,14 @@ use super::exit::Status;
 #[derive(Subcommand)]
 pub enum Bench {
     Engine(engine::Engine),
+    Comm(comm::Comm),
 }
 
 impl Bench {
     pub fn run(self) -> anyhow::Result<Status> {
         match self {
             Self::Engine(engine) => engine.run(),
+            Self::Comm(comm) => comm.run(),
         }
     }
 }

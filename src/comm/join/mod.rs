@@ -112,7 +112,7 @@ fn join_by_file(options: &JoinOptions, starter: &Starter) -> Result<HostComm> {
             match id.approach(n_ranks, rank) {
                 // The file may be left from a job that was killed, and about to be replaced.
                 Err(error @ CommError::System(_)) => unreachable = Some(error),
-                entrant => return id.enter(entrant?, n_ranks, rank, node_rank),
+                entrant => return id.enter(entrant?, node_rank),
             }
         }
         std::thread::sleep((started.elapsed() / 8).clamp(Duration::from_micros(500), 10 * NAP));

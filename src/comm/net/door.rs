@@ -8,7 +8,8 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use socket2::{SockAddr, Socket, Type};
+use nix::sys::signal::SigSet;
+use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
 use super::address::{Address, Listeners};
 use super::auth::Secret;
@@ -20,13 +21,20 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// Beyond this many unproven callers the oldest is dropped, so strangers can't use up threads or descriptors.
 const MAX_UNPROVEN: usize = 512;
 
+/// Starts a thread that leaves signals to the program's own threads.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let body = || {
+        let _ = SigSet::all().thread_block();
+        body();
+    };
     std::thread::Builder::new().name(format!("comm-{name}")).stack_size(256 << 10).spawn(body).map(drop)
 }
 
 fn configure(socket: &Socket, timeout: Duration) -> io::Result<()> {
     if socket.local_addr()?.as_socket().is_some() {
         socket.set_tcp_nodelay(true)?;
+        // A firewall forgets a connection that an idle server leaves silent.
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(120)))?;
     }
     socket.set_read_timeout(Some(timeout))?;
     socket.set_write_timeout(Some(timeout))

@@ -20,11 +20,10 @@ use door::Door;
 use roster::Card;
 use socket2::Socket;
 
-use super::call::{Call, Op};
 use super::error::{CommError, Result};
 use super::health::Health;
 use super::id::Transport;
-use super::wait::{Pace, Wait};
+use super::wait::Wait;
 use super::world::{Network, WORLD_CONTEXT, World};
 
 /// A process that is about to form a world with others.
@@ -33,12 +32,21 @@ pub(super) struct Entrant {
     health: Arc<Health>,
     /// On the other ranks, their connection to rank 0.
     to_first: Option<Socket>,
+    /// What replaces TCP between the nodes.
+    network: Option<Box<dyn Network>>,
 }
 
 impl Entrant {
-    pub fn new(secret: Secret, listeners: Listeners, rank: usize, n_ranks: usize, timeout: Duration) -> Self {
+    pub fn new(
+        secret: Secret,
+        listeners: Listeners,
+        rank: usize,
+        n_ranks: usize,
+        timeout: Duration,
+        network: Option<Box<dyn Network>>,
+    ) -> Self {
         let (control, health) = Control::new(rank, n_ranks, timeout, Door::new(secret, listeners, timeout));
-        Self { control, health, to_first: None }
+        Self { control, health, to_first: None, network }
     }
 
     /// Connects to rank 0. If that fails, nobody has heard of this process.
@@ -52,17 +60,17 @@ impl Entrant {
         Ok(())
     }
 
-    /// Forms the world. `network` replaces TCP between its nodes.
-    pub fn enter(mut self, transport: Transport, node_rank: usize, network: Option<Box<dyn Network>>) -> Result<World> {
+    /// Forms the world.
+    pub fn enter(mut self, transport: Transport, node_rank: usize) -> Result<World> {
         exit::leave_on_exit(&self.control);
-        self.form(transport, node_rank, network).map_err(|error| {
+        self.form(transport, node_rank).map_err(|error| {
             let first = self.health.fail(error);
             self.health.leave();
             first
         })
     }
 
-    fn form(&mut self, transport: Transport, node_rank: usize, network: Option<Box<dyn Network>>) -> Result<World> {
+    fn form(&mut self, transport: Transport, node_rank: usize) -> Result<World> {
         let (control, health, rank) = (&self.control, &self.health, self.control.rank);
         let card = Card::of(control, node_rank);
         let cards = match self.to_first.take() {
@@ -88,7 +96,7 @@ impl Entrant {
             control.start_accepting()?;
         }
         if needs_memory && local_rank > 0 {
-            let wait = Wait { health, context: WORLD_CONTEXT, call: Call::new(Op::Split, 0, 0), pace: Pace::Sleep };
+            let wait = Wait::forming(health, WORLD_CONTEXT);
             arena = Some(roster::fetch_memory(control, neighbours[0], &cards[neighbours[0]].address, &wait)?);
         }
         Ok(World {
@@ -97,7 +105,7 @@ impl Entrant {
             local: (local_rank, neighbours.len()),
             pace: roster::pace(&cards, rank),
             arena,
-            network: Some(network.unwrap_or_else(|| Box::new(tcp::Tcp(control.clone())))),
+            network: Some(self.network.take().unwrap_or_else(|| Box::new(tcp::Tcp(control.clone())))),
             cloakroom: None,
             named: AtomicU64::new(0),
         })

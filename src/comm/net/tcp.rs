@@ -44,7 +44,6 @@ impl Network for Tcp {
             wait.asleep().for_message(rank, &mut arrival)?;
             peers.push(Peer::new(member, rank, arrival.socket.expect("the wait has ended")));
         }
-        // Each member writes to its successor first, so that they don't all write to the same one.
         Ok(Box::new(TcpWire { peers, me }))
     }
 }
@@ -162,7 +161,7 @@ impl Event for Writing<'_, '_> {
 }
 
 struct TcpWire {
-    /// The later members, then the earlier ones.
+    /// The later members, then the earlier ones, so that members don't all write to the same one first.
     peers: Vec<Peer>,
     me: usize,
 }
