@@ -2,7 +2,7 @@
 //!
 //! A block holds 16 *columns* (a product's outputs, one to a lane) at 16 *depths* (the index that is summed over). It
 //! is depth-major, so one load gives every column's value at a depth. In bf16, the values at depths 2i and 2i + 1 share
-//! a lane's 32-bit word, as the dot-product instruction wants them. A *strip* is the blocks of 16 columns at all depths.
+//! a lane's 32-bit word, as the dot-product instruction wants. A *strip* is the blocks of 16 columns at all depths.
 
 use half::{bf16, f16};
 

@@ -95,7 +95,7 @@ struct Scratch {
 }
 
 impl PagedAttention {
-    /// Reserves `pages` pages, which cost no memory until they are used.
+    /// Reserves `pages` pages. Memory is backed only around those in use, so low numbers should be used first.
     pub fn new(cpu: &Cpu, heads: Heads, pages: usize) -> io::Result<Self> {
         let head_dim = 2 * heads.frequencies.len();
         Ok(Self {

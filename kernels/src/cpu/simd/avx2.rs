@@ -68,7 +68,9 @@ impl Simd for Avx2 {
         fn shift_left(v: Pair, bits: u32) -> Pair {
             halves!(v => _mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_castps_si256(v), _mm256_set1_epi32(bits as i32))))
         }
-        fn high_half(v: Pair) -> Pair { halves!(v => _mm256_and_ps(v, _mm256_castsi256_ps(_mm256_set1_epi32(!0xffff)))) }
+        fn high_half(v: Pair) -> Pair {
+            halves!(v => _mm256_and_ps(v, _mm256_castsi256_ps(_mm256_set1_epi32(!0xffff))))
+        }
         fn load_f16(words: &[f32; LANES / 2]) -> Pair {
             let halves = transmute::<[f32; LANES / 2], [__m128i; 2]>(*words);
             halves!(halves => _mm256_cvtph_ps(halves))

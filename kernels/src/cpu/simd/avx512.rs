@@ -54,7 +54,9 @@ impl Simd for Avx512 {
         }
         fn high_half(v: __m512) -> __m512 { _mm512_and_ps(v, _mm512_castsi512_ps(_mm512_set1_epi32(!0xffff))) }
         fn load_f16(words: &[f32; LANES / 2]) -> __m512 { _mm512_cvtph_ps(transmute::<[f32; LANES / 2], __m256i>(*words)) }
-        fn to_bf16(v: __m512) -> [f32; LANES / 2] { transmute::<__m256bh, [f32; LANES / 2]>(_mm512_cvtneps_pbh(v)) }
+        fn to_bf16(v: __m512) -> [f32; LANES / 2] {
+            transmute::<__m256bh, [f32; LANES / 2]>(_mm512_cvtneps_pbh(v))
+        }
         fn dot_bf16(a: __m512, b: __m512, sum: __m512) -> __m512 {
             _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
         }

@@ -91,7 +91,7 @@ pub(crate) trait Simd: Copy {
         }
     }
 
-    /// eˣ, to a few units in the last place. It is exactly 1 at 0 and exactly 0 from −88 down, and stops growing at 88.
+    /// eˣ, to a few units in the last place. It is exactly 1 at 0, exactly 0 from −88 down, and flat from 88 up.
     #[inline(always)]
     fn exp(self, x: Self::V) -> Self::V {
         // Adding this rounds to an integer n, and leaves the biased exponent of 2ⁿ in the low bits.
@@ -136,7 +136,7 @@ macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
         fn $name(self, $($argument: $type),*) -> $result {
-            // SAFETY: `self` proves that the CPU has the instructions, and each load reads just what its argument borrows.
+            // SAFETY: `self` proves that the CPU has the instructions. Each transmute is between plain numbers.
             unsafe { $body }
         }
     )*};
