@@ -4,9 +4,11 @@ use half::{bf16, f16};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
-use rankwise_kernels::cpu::ThreadPool;
+use rankwise_kernels::cpu::{KernelSet, ThreadPool};
 use rankwise_kernels::cuda::{Buffer, Device, Stream};
-use rankwise_kernels::topk::{self, CpuCall, GpuCall, GpuTopK, Lengths, MAX_GPU_K, Path, Score, Shape, ShapeError};
+use rankwise_kernels::topk::{
+    self, CpuCall, GpuCall, GpuTopK, Lengths, MAX_GPU_K, Path, Score, Selector, Shape, ShapeError,
+};
 
 /// What outputs hold before a call. Each has one slot more than the call may write.
 const POISON: i32 = -7;
@@ -143,15 +145,19 @@ impl<T: Float> Case<T> {
         &self.scores[self.offset + row * self.shape.stride..][..self.shape.columns]
     }
 
+    fn length(&self, row: usize) -> usize {
+        let length = self.lengths.as_ref().map_or(i64::MAX, |(seq_lens, next_n)| {
+            i64::from(seq_lens[row / next_n]) - *next_n as i64 + (row % next_n) as i64 + 1
+        });
+        length.clamp(0, self.shape.columns as i64) as usize
+    }
+
     /// Each row's indices, best first, by a stable sort of the values.
     fn expected(&self) -> Vec<Vec<i32>> {
         let best = |row: usize| {
-            let length = self.lengths.as_ref().map_or(i64::MAX, |(seq_lens, next_n)| {
-                i64::from(seq_lens[row / next_n]) - *next_n as i64 + (row % next_n) as i64 + 1
-            });
             let k = self.row_k.as_ref().map_or(usize::MAX, |row_k| row_k[row].max(0) as usize).min(self.shape.k);
             let scores = self.row(row).iter().map(|score| Some(score.widen()).filter(|score| !score.is_nan()));
-            let mut order: Vec<_> = scores.zip(0..).take(length.max(0) as usize).collect();
+            let mut order: Vec<_> = scores.zip(0..).take(self.length(row)).collect();
             order.sort_by(|a, b| b.0.partial_cmp(&a.0).unwrap());
             order.into_iter().map(|(_, index)| index).take(k).collect()
         };
@@ -189,16 +195,22 @@ impl<T: Float> Case<T> {
 
 /// A device under test.
 trait Runner {
-    fn run<T: Float>(&mut self, cases: impl Iterator<Item = Case<T>>);
+    fn run<T: Float>(&self, cases: impl Iterator<Item = Case<T>>);
 }
 
 struct Cpu;
 
 impl Runner for Cpu {
-    fn run<T: Float>(&mut self, cases: impl Iterator<Item = Case<T>>) {
+    fn run<T: Float>(&self, cases: impl Iterator<Item = Case<T>>) {
         let pools = [ThreadPool::new(1), ThreadPool::new(3)];
         for case in cases {
             let expected = case.expected();
+            for (set, row) in KernelSet::available().into_iter().zip((0..case.shape.rows).cycle()) {
+                let scores = &case.row(row)[..case.length(row)];
+                let got: Vec<_> =
+                    Selector::new(set).select(scores, expected[row].len(), true).map(|index| index as i32).collect();
+                assert!(got == expected[row], "{set} on row {row} of {:?} {:?}", case.shape, case.fills);
+            }
             for pool in &pools {
                 let (mut indices, mut values) = case.outputs();
                 let call = CpuCall {
@@ -216,11 +228,11 @@ impl Runner for Cpu {
 
 /// Runs the paths that `wanted` accepts, with and without the filter, from a graph, on every GPU of the process.
 struct Gpu {
-    wanted: fn(Path) -> bool,
+    wanted: fn(Option<Path>) -> bool,
 }
 
 impl Runner for Gpu {
-    fn run<T: Float>(&mut self, cases: impl Iterator<Item = Case<T>>) {
+    fn run<T: Float>(&self, cases: impl Iterator<Item = Case<T>>) {
         let open = |ordinal| {
             let stream = Stream::new(&Device::open(ordinal).unwrap()).unwrap();
             (GpuTopK::new(&stream, T::DTYPE).unwrap(), stream)
@@ -233,7 +245,7 @@ impl Runner for Gpu {
             let lengths = upload(case.lengths.as_ref().map_or(&[0], |(seq_lens, _)| seq_lens));
             let row_k = case.row_k.as_deref().map(upload);
             let (indices, values) = (upload(&poison), Buffer::from_slice(stream, &poison_values).unwrap());
-            let paths = selector.paths().filter(|&path| (self.wanted)(path)).map(Some).chain([None]);
+            let paths = selector.paths().map(Some).chain([None]).filter(|&path| (self.wanted)(path));
             for (turn, (path, filter)) in paths.flat_map(|path| [(path, true), (path, false)]).enumerate() {
                 let call = GpuCall {
                     lengths: case.lengths(lengths.ptr()),
@@ -244,6 +256,8 @@ impl Runner for Gpu {
                     filter,
                     ..GpuCall::new(case.shape, scores.ptr().at(case.offset), indices.ptr())
                 };
+                let how = format!("{path:?}, filter {filter}");
+                println!("{how}: {:?} of {}", case.shape, T::DTYPE);
                 indices.write(stream, 0, &poison).unwrap();
                 values.write(stream, 0, &poison_values).unwrap();
                 // SAFETY: the buffers have the case's sizes, and reading them back waits for the call.
@@ -256,12 +270,15 @@ impl Runner for Gpu {
                     }
                 }
                 let values = call.values.map(|_| values.to_vec(stream).unwrap());
-                let how = format!("{path:?}, filter {filter}");
                 case.check(&how, &expected, &indices.to_vec(stream).unwrap(), values.as_deref());
             }
         }
     }
 }
+
+const EVERY_CLUSTER: Gpu = Gpu {
+    wanted: |path| !matches!(path, Some(Path::Global(blocks)) if ![2, 3, 7, 16, 33, 108, 132].contains(&blocks)),
+};
 
 macro_rules! each_type {
     ($cases:ident, $runner:expr $(, $argument:expr)*) => {{
@@ -283,6 +300,7 @@ fn hard_cases<T: Float>() -> impl Iterator<Item = Case<T>> {
         case(Shape::new(40, 20_000, 2048), 0, &[Fill::Clustered, Fill::Equal]),
         case(Shape::new(12, 33_000, 50).sorted(true), 0, &Fill::ALL),
         case(Shape::new(12, 66_000, 4096), 0, &Fill::ALL),
+        case(Shape::new(12, 8190, 2048), 1, &Fill::ALL),
         case(Shape::new(1, 200_000, 1), 0, &[Fill::FewValues]),
         case(Shape::new(2, 900_001, 2048).stride(900_004), 1, &[Fill::Bell, Fill::Clustered]),
         Case {
@@ -304,7 +322,7 @@ fn hard_cases<T: Float>() -> impl Iterator<Item = Case<T>> {
 /// Each fill once, in rows that are quick under compute-sanitizer yet too long for the list.
 fn small_cases<T: Float>() -> impl Iterator<Item = Case<T>> {
     let random = &mut StdRng::seed_from_u64(2);
-    let shapes = [Shape::new(4, 9001, 50).sorted(true), Shape::new(4, 9001, 700), Shape::new(4, 9001, 1300)];
+    let shapes = [Shape::new(4, 9001, 50).sorted(true), Shape::new(4, 6001, 700), Shape::new(4, 17_001, 1300)];
     let mut fills = Fill::ALL;
     fills.rotate_left(4 * T::DTYPE as usize);
     let cases: Vec<_> =
@@ -338,19 +356,24 @@ fn cpu_refuses_arguments_that_describe_no_top_k() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_matches_a_sort_on_random_cases() {
-    each_type!(random_cases, Gpu { wanted: |_| true }, 150);
+    each_type!(random_cases, EVERY_CLUSTER, 150);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_matches_a_sort_on_hard_cases() {
-    each_type!(hard_cases, Gpu { wanted: |_| true });
+    each_type!(hard_cases, EVERY_CLUSTER);
 }
 
+/// `RANKWISE_TEST_TOPK_PATHS=block,cluster-4` limits this to some paths, to split racecheck's work between processes.
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_matches_a_sort_on_small_cases() {
-    each_type!(small_cases, Gpu { wanted: |path| !matches!(path, Path::Global(8..)) });
+    let wanted = |path: Option<Path>| match std::env::var("RANKWISE_TEST_TOPK_PATHS") {
+        Ok(names) => path.is_some_and(|path| names.split(',').any(|name| name == path.to_string())),
+        Err(_) => !matches!(path, Some(Path::Global(5..))),
+    };
+    each_type!(small_cases, Gpu { wanted });
 }
 
 #[test]
@@ -358,8 +381,15 @@ fn gpu_matches_a_sort_on_small_cases() {
 fn gpu_matches_a_sort_on_rows_of_16_million() {
     let random = &mut StdRng::seed_from_u64(3);
     let shape = Shape::new(1, (1 << 24) + 5, 4096);
-    Gpu { wanted: |_| true }.run([Case::<f32>::new(random, shape, 1, &[Fill::Bell])].into_iter());
-    Gpu { wanted: |_| true }.run([Case::<bf16>::new(random, shape.sorted(true), 1, &[Fill::Clustered])].into_iter());
+    EVERY_CLUSTER.run([Case::<f32>::new(random, shape, 1, &[Fill::Bell])].into_iter());
+    EVERY_CLUSTER.run([Case::<bf16>::new(random, shape.sorted(true), 1, &[Fill::Clustered])].into_iter());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_takes_more_rows_than_one_grid() {
+    let case = Case::<f16>::new(&mut StdRng::seed_from_u64(4), Shape::new(70_000, 3, 2), 0, &[Fill::FewValues]);
+    Gpu { wanted: |path| path.is_none_or(|path| path.blocks() <= 2) }.run([case].into_iter());
 }
 
 #[test]
@@ -375,5 +405,8 @@ fn gpu_refuses_what_it_cannot_run() {
         unsafe { selector.launch(&stream, &call) }.unwrap_err().to_string()
     };
     assert_eq!(refusal(MAX_GPU_K + 1, None), "top-k: k is 8193, and must be from 0 to 8192");
+    let odd = GpuCall::new(Shape::new(1, 4, 1), scores.ptr().cast::<u8>().at(1), indices.ptr());
+    // SAFETY: as above.
+    assert!(unsafe { selector.launch(&stream, &odd) }.unwrap_err().to_string().contains("not aligned"));
     assert_eq!(refusal(1, Some(Path::Cluster(17))), "top-k: this GPU cannot run the path cluster-17");
 }

@@ -13,7 +13,7 @@ mod norm;
 mod operand;
 mod pool;
 mod product;
-mod simd;
+pub(crate) mod simd;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]

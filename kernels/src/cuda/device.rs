@@ -1,6 +1,6 @@
 //! Finding GPUs and their libraries, and reading each device's limits.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
@@ -120,6 +120,21 @@ impl Device {
     pub fn bind(&self) -> Result<()> {
         // SAFETY: the context is retained for as long as `self` lives.
         Ok(unsafe { result::ctx::set_current(self.0.context) }?)
+    }
+
+    /// Runs `work`, which may open or bind devices, then gives the thread back the context that it had.
+    pub fn keeping_current<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+        static READY: OnceLock<()> = OnceLock::new();
+        if READY.get().is_none() {
+            Library::require(&[Library::Driver])?;
+            result::init()?;
+            READY.get_or_init(|| ());
+        }
+        let before = result::ctx::get_current()?.unwrap_or(std::ptr::null_mut());
+        let outcome = work();
+        // SAFETY: the context, if there was one, is the caller's and was current a moment ago.
+        unsafe { result::ctx::set_current(before) }?;
+        outcome
     }
 
     /// Runs a destructor in this GPU's context, whichever context the thread has.

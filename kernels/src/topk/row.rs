@@ -3,7 +3,11 @@
 //! A row is read once. Vector compares discard every block of scores that has nothing above the k-th best seen so
 //! far; the few others join a short list, which is cut back to k whenever it fills.
 
+use std::sync::LazyLock;
+
 use super::Score;
+use crate::cpu::KernelSet;
+use crate::cpu::simd::with_simd;
 
 /// Scores that one branch covers.
 const BLOCK: usize = 64;
@@ -11,13 +15,26 @@ const BLOCK: usize = 64;
 const MIN_INTAKE: usize = 64;
 
 /// Selects from single rows on the calling thread, and keeps its memory from one to the next.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Selector {
+    kernels: KernelSet,
     /// A score's negated key above its index, so that the best entry is the least.
     entries: Vec<i64>,
 }
 
+impl Default for Selector {
+    fn default() -> Self {
+        static FASTEST: LazyLock<KernelSet> = LazyLock::new(|| KernelSet::available()[0]);
+        Self::new(*FASTEST)
+    }
+}
+
 impl Selector {
+    /// A selector that uses this instruction set. The default is the CPU's fastest.
+    pub fn new(kernels: KernelSet) -> Self {
+        Self { kernels, entries: Vec::new() }
+    }
+
     /// The indices of the best `k` scores of `row`, or of all of them if it has fewer.
     ///
     /// # Panics
@@ -32,7 +49,7 @@ impl Selector {
         assert!(row.len() <= super::MAX_COLUMNS, "a top-k row of {} scores", row.len());
         self.entries.clear();
         if k > 0 {
-            scan_widest(row, k.min(row.len()), &mut self.entries);
+            with_simd!(self.kernels, |_simd| scan(row, k.min(row.len()), &mut self.entries));
         }
     }
 
@@ -66,30 +83,7 @@ fn index_of(entry: i64) -> usize {
     entry as u32 as usize
 }
 
-fn scan_widest<T: Score>(row: &[T], k: usize, entries: &mut Vec<i64>) {
-    #[cfg(target_arch = "x86_64")]
-    {
-        #[target_feature(enable = "avx512bw")]
-        fn avx512<T: Score>(row: &[T], k: usize, entries: &mut Vec<i64>) {
-            scan(row, k, entries);
-        }
-        #[target_feature(enable = "avx2")]
-        fn avx2<T: Score>(row: &[T], k: usize, entries: &mut Vec<i64>) {
-            scan(row, k, entries);
-        }
-        if is_x86_feature_detected!("avx512bw") {
-            // SAFETY: the processor has the feature.
-            return unsafe { avx512(row, k, entries) };
-        }
-        if is_x86_feature_detected!("avx2") {
-            // SAFETY: the processor has the feature.
-            return unsafe { avx2(row, k, entries) };
-        }
-    }
-    scan(row, k, entries);
-}
-
-/// Leaves the best `k` of `row` in `entries`. Inlined into each caller, to be vectorized with that one's features.
+/// Leaves the best `k` of `row` in `entries`. Inlined, to be vectorized for each instruction set.
 #[inline(always)]
 fn scan<T: Score>(row: &[T], k: usize, entries: &mut Vec<i64>) {
     let capacity = k + k.max(MIN_INTAKE);

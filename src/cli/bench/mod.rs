@@ -2,6 +2,7 @@
 
 mod comm;
 mod engine;
+mod topk;
 
 use clap::Subcommand;
 
@@ -12,6 +13,7 @@ use super::exit::Status;
 pub enum Bench {
     Engine(engine::Engine),
     Comm(comm::Comm),
+    Topk(topk::Topk),
 }
 
 impl Bench {
@@ -19,6 +21,7 @@ impl Bench {
         match self {
             Self::Engine(engine) => engine.run(),
             Self::Comm(comm) => comm.run(),
+            Self::Topk(topk) => topk.run(),
         }
     }
 }

@@ -27,15 +27,12 @@ impl fmt::Display for CpuRow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { k, length, us, select_nth_us } = self;
         let ratio = select_nth_us / us;
-        write!(
-            f,
-            "CPU, k {k} of {length}: {us:.1} µs, {ratio:.1} times as fast as select_nth_unstable ({select_nth_us:.1} µs)"
-        )
+        write!(f, "CPU, k {k} of {length}: {us:.1} µs; select_nth_unstable: {select_nth_us:.1} µs; ratio {ratio:.1}")
     }
 }
 
 /// Times both on the same random rows, each already in cache, and takes the fastest of 7 rounds.
-pub fn time_cpu(k: usize, length: usize) -> CpuRow {
+pub(super) fn time(k: usize, length: usize) -> CpuRow {
     let mut state = 1u64;
     let mut uniform = || {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);

@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::{BenchError, Cell, Distribution};
 use crate::DType;
-use crate::cuda::{Buffer, DevicePtr, Event, Kernel, Launch, Module, Source, Stream};
+use crate::cuda::{Buffer, Device, DevicePtr, Event, Kernel, Launch, Module, Source, Stream};
 use crate::topk::{GpuCall, GpuTopK, Lengths, Path, Score, Shape, top_k_row};
 
 const POOL_BYTES: usize = 1 << 30;
@@ -39,8 +39,8 @@ struct Evict {
 /// Times cells: 16 to 100 launches in one graph, each on fresh rows from a pool of 1 GiB, after emptying L2. A cell's
 /// time is the median of 7 replays, divided by the launches.
 #[derive(Debug)]
-pub struct Timer<'a> {
-    stream: &'a Stream,
+pub(super) struct Timer {
+    stream: Stream,
     selectors: Vec<GpuTopK>,
     fill: Kernel,
     evict: Kernel,
@@ -48,30 +48,38 @@ pub struct Timer<'a> {
     zeros: Buffer<u32>,
 }
 
-impl<'a> Timer<'a> {
+impl Timer {
     /// Loads the kernels and allocates the pool.
-    pub fn new(stream: &'a Stream) -> Result<Self, BenchError> {
-        let device = stream.device();
+    pub(super) fn new() -> Result<Self, BenchError> {
+        if Device::count()? == 0 {
+            return Err(BenchError::NoGpu);
+        }
+        let device = &Device::open(0)?;
+        let stream = Stream::new(device)?;
         let module = Module::load(device, &kernel_source())?;
         Ok(Self {
-            stream,
-            selectors: DTYPES.into_iter().map(|dtype| GpuTopK::new(stream, dtype)).collect::<Result<_, _>>()?,
+            selectors: DTYPES.into_iter().map(|dtype| GpuTopK::new(&stream, dtype)).collect::<Result<_, _>>()?,
             fill: module.kernel("fill")?,
             evict: module.kernel("evict")?,
             pool: Buffer::uninitialized(device, POOL_BYTES)?,
             // Four times the size of L2.
-            zeros: Buffer::zeroed(stream, device.limits().l2_bytes)?,
+            zeros: Buffer::zeroed(&stream, device.limits().l2_bytes)?,
+            stream,
         })
     }
 
+    pub(super) fn device_name(&self) -> Result<String, BenchError> {
+        Ok(self.stream.device().name()?)
+    }
+
     /// The kernels that run cells of this type.
-    pub fn selector(&self, dtype: DType) -> &GpuTopK {
+    pub(super) fn selector(&self, dtype: DType) -> &GpuTopK {
         &self.selectors[position(dtype)]
     }
 
     /// The microseconds that one call takes, and the path that it took. Fails if the result is wrong.
-    pub fn time(&self, cell: &Cell) -> Result<(f64, Path), BenchError> {
-        let (stream, selector) = (self.stream, self.selector(cell.dtype));
+    pub(super) fn time(&self, cell: &Cell) -> Result<(f64, Path), BenchError> {
+        let (stream, selector) = (&self.stream, self.selector(cell.dtype));
         let shape = Shape::new(cell.batch, cell.length, cell.k);
         let input_bytes = cell.batch * cell.length * cell.dtype.size();
         assert!((1..=POOL_BYTES).contains(&input_bytes), "a cell must fit the pool");
@@ -90,7 +98,7 @@ impl<'a> Timer<'a> {
         }
         let graph = stream.capture(|| {
             (0..launches).try_for_each(|launch| {
-                // SAFETY: the input lies in the pool, the other buffers have the shape's sizes, and all outlive the graph.
+                // SAFETY: the input lies in the pool, the other buffers fit the shape, and all outlive the graph.
                 unsafe { selector.launch(stream, &GpuCall { scores: self.pool.ptr().at(input(launch)), ..call }) }
             })
         })?;
@@ -129,7 +137,7 @@ impl<'a> Timer<'a> {
         }
         for row in (0..cell.batch).step_by(cell.batch.div_ceil(CHECKED_ROWS)) {
             let size = cell.dtype.size();
-            let scores = self.pool.read(self.stream, input + row * cell.length * size, cell.row_length(row) * size)?;
+            let scores = self.pool.read(&self.stream, input + row * cell.length * size, cell.row_length(row) * size)?;
             let best = match cell.dtype {
                 DType::Bf16 => best::<bf16>(&scores, cell.k),
                 DType::F16 => best::<f16>(&scores, cell.k),
@@ -137,7 +145,7 @@ impl<'a> Timer<'a> {
             };
             let mut expected: Vec<_> = best.into_iter().map(|index| index as i32).collect();
             expected.resize(cell.k, -1);
-            let mut got = indices.read(self.stream, row * cell.k, cell.k)?;
+            let mut got = indices.read(&self.stream, row * cell.k, cell.k)?;
             expected.sort_unstable();
             got.sort_unstable();
             if got != expected {

@@ -14,6 +14,10 @@ const MAX_CAPACITY: usize = 11264;
 /// Bytes before the list, in shared memory and in the workspace: see `shared.cuh`.
 const LIST_OFFSET: usize = 10_752;
 const MAX_CLUSTER: usize = 16;
+/// The sizes that keep at least three quarters of the leader's warps busy.
+const TUNED_CLUSTERS: [usize; 7] = [2, 3, 4, 6, 8, 12, 16];
+/// What one block loads at a time.
+const TILE_BYTES: usize = 64 << 10;
 const MAX_GRID_ROWS: usize = 65_535;
 /// Rows in one launch of the global-memory path, each with a `Hub` and a list in the workspace.
 const HUBS: usize = 64;
@@ -26,7 +30,7 @@ pub enum Path {
     Block,
     /// A cluster of 2 to 16 blocks, through distributed shared memory. Hopper and later.
     Cluster(usize),
-    /// A power of two of blocks, through global memory.
+    /// Two or more blocks, up to one for each multiprocessor, through global memory.
     Global(usize),
 }
 
@@ -52,24 +56,30 @@ impl std::fmt::Display for Path {
 
 /// The source of the kernel that runs `path`, for any number of blocks.
 pub fn kernel_source(dtype: DType, path: Path) -> Source {
-    const FILES: &[&str] = &[
-        include_str!("ptx.cuh"),
-        include_str!("keys.cuh"),
-        include_str!("shared.cuh"),
-        include_str!("histogram.cuh"),
-        include_str!("reader.cuh"),
-        include_str!("team.cuh"),
-        include_str!("output.cuh"),
-        include_str!("select.cu"),
-    ];
-    let team = match path {
-        Path::Block => "TEAM_BLOCK",
-        Path::Cluster(_) => "TEAM_CLUSTER",
-        Path::Global(_) => "TEAM_GLOBAL",
+    macro_rules! files {
+        ($team:literal) => {
+            &[
+                include_str!("ptx.cuh"),
+                include_str!("keys.cuh"),
+                include_str!("shared.cuh"),
+                include_str!("histogram.cuh"),
+                include_str!("reader.cuh"),
+                include_str!("team.cuh"),
+                include_str!($team),
+                include_str!("output.cuh"),
+                include_str!("sample.cuh"),
+                include_str!("select.cu"),
+            ]
+        };
+    }
+    let files: &[&str] = match path {
+        Path::Block => files!("team_block.cuh"),
+        Path::Cluster(_) => files!("team_cluster.cuh"),
+        Path::Global(_) => files!("team_global.cuh"),
     };
-    Source::new("topk", FILES)
+    Source::new("topk", files)
         .define(&format!("SCORE_{}", dtype.name().to_uppercase()), 1)
-        .define(team, 1)
+        .define("TEAM_CLUSTER", u8::from(matches!(path, Path::Cluster(_))))
         .define("THREADS", THREADS)
         .define("LIST_OFFSET", LIST_OFFSET)
         .define("HUB_BYTES", HUB_BYTES)
@@ -141,8 +151,8 @@ pub struct GpuTopK {
     global: Kernel,
     hubs: Buffer<u8>,
     multiprocessors: usize,
-    /// The largest cluster that the device can run, or 1.
-    max_cluster: usize,
+    /// Each cluster size that the device can run, with how many such clusters get multiprocessors of their own.
+    clusters: Vec<(usize, usize)>,
 }
 
 impl GpuTopK {
@@ -161,37 +171,37 @@ impl GpuTopK {
         });
         let (block, cluster, global) = (block?, cluster.transpose()?, global?);
 
-        let fits = |&blocks: &usize| {
-            let launch = Launch::new([blocks, 1, 1], THREADS).shared(HUB_BYTES).cluster(blocks);
-            cluster.as_ref().is_some_and(|kernel| kernel.resident(launch).is_ok_and(|clusters| clusters > 0))
+        // A block that takes all the shared memory has its multiprocessor to itself.
+        let count = |blocks: usize| {
+            let launch = Launch::new([blocks, 1, 1], THREADS).shared(device.limits().shared_bytes).cluster(blocks);
+            cluster.as_ref()?.resident(launch).ok().filter(|&count| count > 0).map(|count| (blocks, count))
         };
-        let max_cluster = (2..=MAX_CLUSTER).take_while(fits).last().unwrap_or(1);
+        let clusters = (2..=MAX_CLUSTER).map_while(count).collect();
         let hubs = Buffer::zeroed(stream, HUBS * HUB_BYTES)?;
         stream.synchronize()?;
-        Ok(Self { dtype, block, cluster, global, hubs, multiprocessors: device.limits().multiprocessors, max_cluster })
+        Ok(Self { dtype, block, cluster, global, hubs, multiprocessors: device.limits().multiprocessors, clusters })
     }
 
     /// Every path that this device can run.
-    pub fn paths(&self) -> impl Iterator<Item = Path> + use<> {
-        let clusters = (2..=self.max_cluster).map(Path::Cluster);
-        [Path::Block].into_iter().chain(clusters).chain(powers_of_two(self.multiprocessors).map(Path::Global))
+    pub fn paths(&self) -> impl Iterator<Item = Path> {
+        let clusters = self.clusters.iter().map(|&(blocks, _)| Path::Cluster(blocks));
+        [Path::Block].into_iter().chain(clusters).chain((2..=self.multiprocessors).map(Path::Global))
     }
 
     /// The path that is fastest for `shape` on this device.
     pub fn choose(&self, shape: Shape) -> Path {
         let row_bytes = shape.columns.saturating_mul(self.dtype.size());
-        let blocks_of = |least_bytes: usize| {
-            1 << (row_bytes / least_bytes).min(self.multiprocessors / shape.rows.max(1)).max(1).ilog2()
-        };
-        let cluster = if shape.columns > 16384 { blocks_of(16 << 10).min(self.max_cluster) } else { 1 };
-        let global = blocks_of(64 << 10);
-        if global >= 4 * cluster && shape.rows <= HUBS {
-            Path::Global(global)
-        } else if cluster > 1 {
-            Path::Cluster(cluster)
-        } else {
-            Path::Block
+        if row_bytes <= TILE_BYTES {
+            return Path::Block;
         }
+        let suits = |&&(blocks, count): &&(usize, usize)| {
+            TUNED_CLUSTERS.contains(&blocks) && count >= shape.rows && row_bytes / blocks >= TILE_BYTES / 4
+        };
+        let near = self.clusters.iter().rfind(suits).map_or(Path::Block, |&(blocks, _)| Path::Cluster(blocks));
+        // Meeting in global memory costs as much as a block takes to read several tiles.
+        let far = (self.multiprocessors / shape.rows.max(1)).min(row_bytes / TILE_BYTES);
+        let pays = row_bytes / near.blocks() > 6 * TILE_BYTES && far >= 2 * near.blocks() && shape.rows <= HUBS;
+        if pays { Path::Global(far) } else { near }
     }
 
     /// Queues the selection on `stream`. It allocates nothing and does not wait, so a graph can capture it.
@@ -202,15 +212,22 @@ impl GpuTopK {
     pub unsafe fn launch(&self, stream: &Stream, call: &GpuCall) -> Result<()> {
         let shape = call.shape;
         shape.check(&call.lengths, MAX_GPU_K).map_err(|error| CudaError::Unsupported(error.to_string()))?;
-        let path = call.path.unwrap_or_else(|| self.choose(shape));
-        if !self.paths().any(|known| known == path) {
+        if let Some(path) = call.path.filter(|&path| !self.paths().any(|known| known == path)) {
             return Err(CudaError::Unsupported(format!("top-k: this GPU cannot run the path {path}")));
         }
+        let path = call.path.unwrap_or_else(|| self.choose(shape));
         if shape.k == 0 || shape.rows == 0 {
             return Ok(());
         }
+        let misplaced = |pointer: DevicePtr<u8>| !pointer.address().is_multiple_of(self.dtype.size() as u64);
+        let missing = call.indices.address() == 0 || (call.scores.address() == 0 && shape.columns > 0);
+        if missing || misplaced(call.scores) || call.values.is_some_and(misplaced) {
+            return Err(CudaError::Unsupported(
+                "top-k: the scores or an output is null or not aligned to one element".into(),
+            ));
+        }
         let (seq_lens, next_n) = call.lengths.as_indexer().unwrap_or((&DevicePtr::NULL, 1));
-        let (blocks, capacity) = (path.blocks(), (3 * shape.k).next_multiple_of(512).clamp(MIN_CAPACITY, MAX_CAPACITY));
+        let (blocks, capacity) = (path.blocks(), capacity(shape));
         let params = Params {
             scores: call.scores,
             stride: shape.stride as u64,
@@ -251,7 +268,9 @@ impl GpuTopK {
     }
 }
 
-/// 2, 4, 8 and so on, up to `most`.
-fn powers_of_two(most: usize) -> impl Iterator<Item = usize> {
-    (1..=most.ilog2()).map(|log2| 1 << log2)
+/// The entries in a block's list. A longer list takes L1 cache from the loads, but the filter's bar is looser for a
+/// long row, of which it samples a smaller part.
+fn capacity(shape: Shape) -> usize {
+    let wanted = 3 * shape.k + shape.columns.saturating_sub(1 << 18) / 192;
+    wanted.next_multiple_of(512).clamp(MIN_CAPACITY, MAX_CAPACITY)
 }

@@ -23,62 +23,78 @@ template <class Word> DEVICE bool is_settled(const Window<Word>& window, u32 k) 
     return window.inside <= MAX_CLOSE || window.through() == k;
 }
 
-// Writes the best `k` candidates, given a settled window of prefixes or of entries.
-template <class Word>
-DEVICE void write_best(Shared& block, i32* indices, const Candidates& candidates, const Window<Word>& window, u32 k, u32 warp) {
-    const bool whole = window.through() == k;
-    const Word sure_end = whole ? window.last + 1 : window.first;
-    const u32 earlier_lanes = (1u << lane()) - 1;
-    candidates.for_each_batch(block, [&](const u64* batch, const u64* source) {
-        bool sure[BATCH];
-        u32 slots[BATCH], total = 0, close = 0;
+// Writes a batch's entries that precede a window, and keeps those in it for `write_best_of_few`.
+template <class Word> struct WriteSure {
+    Shared& block;
+    i32* indices;
+    Word first, last;
+
+    template <u32 COUNT> DEVICE void operator()(const Batch<COUNT>& batch) const {
+        bool sure[COUNT];
+        u32 slots[COUNT], total = 0, close = 0;
 #pragma unroll
-        for (u32 b = 0; b < BATCH; b++) {
-            const Word word = batch[b] >> (64 - 8 * sizeof(Word));
-            sure[b] = word < sure_end;
-            if (!sure[b] && word <= window.last) close |= 1 << b;
-            const u32 lanes = __ballot_sync(ALL_LANES, sure[b]);
-            slots[b] = total + __popc(lanes & earlier_lanes);
+        for (u32 i = 0; i < COUNT; i++) {
+            const Word word = batch.entries[i] >> (64 - 8 * sizeof(Word));
+            sure[i] = word < first;
+            if (!sure[i] && word <= last) close |= 1 << i;
+            const u32 lanes = __ballot_sync(ALL_LANES, sure[i]);
+            slots[i] = total + __popc(lanes & ((1u << lane()) - 1));
             total += __popc(lanes);
         }
         const u32 start = __shfl_sync(ALL_LANES, block.claim(block.written, total), 0);
 #pragma unroll
-        for (u32 b = 0; b < BATCH; b++)
-            if (sure[b]) indices[start + slots[b]] = u32(batch[b]);
-        while (__any_sync(ALL_LANES, close)) {
+        for (u32 i = 0; i < COUNT; i++)
+            if (sure[i]) indices[start + slots[i]] = u32(batch.entries[i]);
+        for (; __any_sync(ALL_LANES, close); close &= close - 1) {
             const u32 slot = atomicAdd(close ? &block.close_count : &block.ignored[lane()], 1);
-            if (close) block.close[slot] = source[32 * lowest_bit(close)];
-            close &= close - 1;
+            if (close) block.close[slot] = batch.source[32 * lowest_bit(close)];
         }
-    });
-    STAMP(12);
+    }
+};
+
+// Writes the best `k` candidates, given a settled window of prefixes or of entries.
+template <class Word>
+DEVICE void write_best(Shared& block, i32* indices, const Candidates& candidates, const Window<Word>& window,
+                       u32 k, u32 warp) {
+    const bool whole = window.through() == k;
+    const Word first_unsure = whole ? window.last + 1 : window.first;
+    candidates.for_each_batch(block, WriteSure<Word>{block, indices, first_unsure, window.last});
     if (whole) return;
     __syncthreads();
     write_best_of_few(indices + window.before, block.close, window.inside, k - window.before, warp);
 }
 
+// Counts a batch's prefixes into a guess, or its entries into any window.
+template <class Word> struct CountBatch {
+    Shared& block;
+    const Window<Word>& window;
+    u32 shift;
+
+    template <u32 COUNT> DEVICE void operator()(const Batch<COUNT>& batch) const {
+#pragma unroll
+        for (u32 i = 0; i < COUNT; i++) {
+            if constexpr (sizeof(Word) == 4) window.count_into_guess(block, prefix_of(batch.entries[i]), shift);
+            else window.count(block, batch.entries[i], shift);
+        }
+    }
+};
+
 // The first round among the candidates guesses that the k-th is at most twice the bar. False if fewer than k pass it.
 DEVICE bool locate(Shared& block, const Candidates& candidates, u32 k, Window<u32>& window) {
     constexpr u32 SPAN = OCTAVE << SPARE_BITS, SHIFT = MANTISSA_BITS + SPARE_BITS - BINS_LOG2;
+    if (__builtin_expect(candidates.bar < SPAN, false)) return false;
     window = {candidates.bar - (SPAN - 1), candidates.bar, 0, 0};
-    if (__builtin_expect(!candidates.complete, false)) return false;
-    candidates.for_each_batch(block, [&](const u64* batch, const u64*) {
-#pragma unroll
-        for (u32 b = 0; b < BATCH; b++) window.count_into_guess(block, prefix_of(batch[b]), SHIFT);
-    });
-    STAMP(11);
+    candidates.for_each_batch(block, CountBatch<u32>{block, window, SHIFT});
     return window.narrow(block, k, SHIFT, true, 0);
 }
 
 // Goes on from what `locate` found, with rounds over whole entries.
-DEVICE void refine_and_write(Shared& block, i32* indices, const Candidates& candidates, const Window<u32>& found, u32 k, const Reader& reader) {
+DEVICE void refine_and_write(Shared& block, i32* indices, const Candidates& candidates, const Window<u32>& found,
+                             u32 k, const Reader& reader) {
     Window<u64> window = {join(found.first, 0), join(found.last, reader.length), found.before, found.inside};
     while (!is_settled(window, k)) {
         const u32 shift = window.shift();
-        candidates.for_each_batch(block, [&](const u64* batch, const u64*) {
-#pragma unroll
-            for (u32 b = 0; b < BATCH; b++) window.count(block, batch[b], shift);
-        });
+        candidates.for_each_batch(block, CountBatch<u64>{block, window, shift});
         window.narrow(block, k, shift, false, 0);
     }
     write_best(block, indices, candidates, window, k, reader.warp);

@@ -1,30 +1,30 @@
 // The instructions of the top-k kernels that C++ has no words for.
 
-#ifndef STAMP
-#define STAMP(n)
+#if SCORE_F32
+#define WORD_TYPE ".f32"
+#elif SCORE_F16
+#define WORD_TYPE ".f16x2"
+#else
+#define WORD_TYPE ".bf16x2"
 #endif
 
-#if SCORE_F32
-DEVICE u32 max_of_words(u32 a, u32 b) { return __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b))); }
-#else
-// The larger of each half. A NaN loses.
+// The larger or the smaller of each score in two words. A NaN loses.
 DEVICE u32 max_of_words(u32 a, u32 b) {
-    u32 larger;
-#if SCORE_F16
-    asm("max.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
-#else
-    asm("max.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
-#endif
-    return larger;
+    asm("max" WORD_TYPE " %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
 }
 
+DEVICE u32 min_of_words(u32 a, u32 b) {
+    asm("min" WORD_TYPE " %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+#if !SCORE_F32
 // All ones in each half of `pair` that is at least that half of `bars`.
 DEVICE u32 halves_at_least(u32 pair, u32 bars) {
     u32 passed;
-#if SCORE_F16
-    asm("set.ge.u32.f16x2 %0, %1, %2;" : "=r"(passed) : "r"(pair), "r"(bars));
-#elif __CUDA_ARCH__ >= 900
-    asm("set.ge.u32.bf16x2 %0, %1, %2;" : "=r"(passed) : "r"(pair), "r"(bars));
+#if SCORE_F16 || __CUDA_ARCH__ >= 900
+    asm("set.ge.u32" WORD_TYPE " %0, %1, %2;" : "=r"(passed) : "r"(pair), "r"(bars));
 #else
     const f32 bar = __uint_as_float(bars << 16);
     passed = (__uint_as_float(pair << 16) >= bar ? 0xffffu : 0) |
@@ -54,7 +54,9 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 // The block's shared memory. Passing the address through a reduction makes the assembler keep it in a register, where
 // it would otherwise derive it from a slow special register at each use.
 extern __shared__ __align__(16) u8 shared_bytes[];
-DEVICE void* shared_base() { return __cvta_shared_to_generic(__reduce_or_sync(ALL_LANES, shared_address(shared_bytes))); }
+DEVICE void* shared_base() {
+    return __cvta_shared_to_generic(__reduce_or_sync(ALL_LANES, shared_address(shared_bytes)));
+}
 
 // Keeps a pointer to global memory whole in registers, so that indexing it is one instruction.
 template <class T> DEVICE T* pinned(T* pointer) {
@@ -63,12 +65,9 @@ template <class T> DEVICE T* pinned(T* pointer) {
     return pointer;
 }
 
-#ifndef HINT
-#define HINT ""
-#endif
 // Leaves `words` as they are unless `wanted`.
 DEVICE void load_vector_if(bool wanted, const uint4* vector, u32* words) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" HINT ".v4.u32 {%0, %1, %2, %3}, [%4]; }"
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
                  : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(vector), "r"(u32(wanted)));
 }
 
@@ -85,27 +84,17 @@ APPROXIMATE(rough_sqrt, "sqrt")
 APPROXIMATE(rough_log2, "lg2")
 APPROXIMATE(rough_exp2, "ex2")
 
-#if TEAM_GLOBAL
 DEVICE u32 load_acquire(const u32* word) {
     u32 value;
     asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
     return value;
 }
-#endif
 
 #if TEAM_CLUSTER
 DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-// The same place in the shared memory of the cluster's block `rank`.
-template <class T> DEVICE T* in_block(T* mine, u32 rank) {
-    T* theirs;
-    asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(mine), "r"(rank));
-    return theirs;
-}
-
-// Counts the bytes that other blocks send to this one, so that neither side needs a fence. Used once.
+// Counts the bytes that other blocks send to this one, so that neither side needs a fence.
 struct Mailbox {
     u64 barrier;
 
@@ -114,7 +103,7 @@ struct Mailbox {
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
 
-    // Each sender says once how much it sends to block `rank`.
+    // Each sender says, once for each delivery, how much it sends to block `rank`.
     DEVICE void announce(u32 rank, u32 bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(remote(this, rank)), "r"(bytes)
                      : "memory");
@@ -126,11 +115,22 @@ struct Mailbox {
                      "r"(remote(this, rank)) : "memory");
     }
 
-    DEVICE void wait() {
+    DEVICE void send(u32 rank, void* place, u64 data) {
+        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+                     ::"r"(remote(place, rank)), "l"(data), "r"(remote(this, rank)) : "memory");
+    }
+
+    DEVICE void add(u32 rank, u32* place, u32 amount) {
+        asm volatile("red.async.relaxed.cluster.shared::cluster.mbarrier::complete_tx::bytes.add.u32 [%0], %1, [%2];"
+                     ::"r"(remote(place, rank)), "r"(amount), "r"(remote(this, rank)) : "memory");
+    }
+
+    // Waits until it has filled once more than `deliveries` times.
+    DEVICE void wait(u32 deliveries) {
         u32 full;
         do {
-            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
-                         : "=r"(full) : "r"(shared_address(this)) : "memory");
+            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                         : "=r"(full) : "r"(shared_address(this)), "r"(deliveries % 2) : "memory");
         } while (!full);
     }
 

@@ -5,9 +5,6 @@
 // Scores are compared in registers, as they are, into one bit each; only those that pass are read again.
 
 constexpr u32 TILE_PIECES = 8;
-#ifndef DENSE
-#define DENSE 2
-#endif
 
 // A lane's words of 4 pieces.
 struct HalfTile {
@@ -43,13 +40,18 @@ DEVICE u32 compare(const HalfTile& half, u32 key) {
 #else
         masks[m] = 0;
 #pragma unroll
-        for (u32 w = m; w < 16; w += 2) masks[m] |= halves_at_least(half.words[w], flip(key) * 0x10001u) & 0x10001u << w;
+        for (u32 w = m; w < 16; w += 2)
+            masks[m] |= halves_at_least(half.words[w], flip(key) * 0x10001u) & 0x10001u << w;
 #endif
     }
     return (masks[0] | masks[1]) & PIECE_BITS * 0x1111u;
 }
 
 DEVICE u32 lowest_bit(u32 mask) { return highest_bit(mask & -mask); }
+
+// Which of its block's pieces a warp takes: a run, so that the warps' first tiles sample all of the row, or every 16th,
+// so that the warps share the work of a stretch in which every score passes.
+enum class Layout { RUNS, INTERLEAVED };
 
 struct Reader {
     const Bits* scores;
@@ -61,7 +63,9 @@ struct Reader {
     // The warp's run, in vectors.
     u32 begin, end;
 
-    template <class Team> DEVICE Reader(const Bits* row, u32 length, const Team& team) : scores(pinned(row)), length(length) {
+    template <class Team>
+    DEVICE Reader(const Bits* row, u32 length, const Team& team, Layout layout)
+        : scores(pinned(row)), length(length) {
         warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
         head = min(length, -u32(u64(row)) % 16 / u32(sizeof(Bits)));
         vectors = (length - head) / PER_VECTOR;
@@ -69,6 +73,7 @@ struct Reader {
         pieces = team.share_of((length / PER_VECTOR + 31) / 32);
         begin = warp * pieces / WARPS * step + 32 * team.rank();
         end = min(vectors, (warp + 1) * pieces / WARPS * step);
+        if (layout == Layout::INTERLEAVED) begin = warp * step + 32 * team.rank(), end = vectors, step *= WARPS;
     }
 
     DEVICE u64 entry(u32 key, u32 index) const {
@@ -149,14 +154,14 @@ struct Reader {
 #pragma unroll
             for (u32 m = 0; m < PER_WORD; m++) {
                 for (u32 mask = masks.bits[m]; __any_sync(ALL_LANES, mask);) {
-                    u32 indices[4], bits[4], rest[4];
+                    u32 indices[2], bits[2], rest[2];
 #pragma unroll
-                    for (u32 i = 0; i < 4; i++, mask &= mask - 1) {
+                    for (u32 i = 0; i < 2; i++, mask &= mask - 1) {
                         indices[i] = (rest[i] = mask) ? origin(m ? second_half(at) : at) + offset(lowest_bit(mask)) : 0;
                         bits[i] = scores[indices[i]];
                     }
 #pragma unroll
-                    for (u32 i = 0; i < 4; i++) visit(rest[i] ? entry(key_of(bits[i]), indices[i]) : NO_ENTRY);
+                    for (u32 i = 0; i < 2; i++) visit(rest[i] ? entry(key_of(bits[i]), indices[i]) : NO_ENTRY);
                 }
             }
             return true;
@@ -164,56 +169,75 @@ struct Reader {
         for_each_edge(visit);
     }
 
+    // A warp's marked scores, and the slots that it has claimed for them.
+    struct Claim {
+        u32 start, total, before_mine;
+    };
+
+    DEVICE static Claim claim(Shared& block, u32& counter, const Masks& masks) {
+        const u32 mine = __popc(masks.bits[0]) + (PER_WORD == 2 ? __popc(masks.bits[PER_WORD - 1]) : 0);
+        const u32 total = __reduce_add_sync(ALL_LANES, mine), old = block.claim(counter, total);
+        const u32 before_mine = warp_prefix_sum(mine) - mine;
+        return {__reduce_add_sync(ALL_LANES, old), total, before_mine};
+    }
+
+    // Each lane writes, for each of its bits, a mask of which that is the lowest. All lanes then share the work of
+    // `read_notes`, however unevenly the bits are spread.
+    DEVICE void write_notes(u64* notes, const Claim& claim, const Masks& masks, u32 at) const {
+#pragma unroll
+        for (u32 m = 0; m < PER_WORD; m++) {
+            if (m && second_half(at) >= end) break;
+            u64* slot = notes + claim.before_mine + (m ? __popc(masks.bits[0]) : 0);
+            const u32 from = origin(m ? second_half(at) : at);
+            u32 mask = masks.bits[m];
+            do {
+#pragma unroll
+                for (u32 i = 0; i < 4; i++, slot++, mask &= mask - 1)
+                    if (mask) *slot = join(from, mask);
+            } while (__any_sync(ALL_LANES, mask));
+        }
+        __syncwarp();
+    }
+
+    // The indices of notes `mine`, `mine` + 32 and so on, or 0 for those past `total`.
+    template <u32 COUNT> DEVICE void read_notes(const u64* notes, u32 mine, u32 total, u32 (&indices)[COUNT]) const {
+        u32 bits[COUNT];
+#pragma unroll
+        for (u32 i = 0; i < COUNT; i++) {
+            const u64 note = mine + 32 * i < total ? notes[mine + 32 * i] : join(0, 1);
+            indices[i] = prefix_of(note), bits[i] = lowest_bit(u32(note));
+        }
+#pragma unroll
+        for (u32 i = 0; i < COUNT; i++) indices[i] += __shfl_sync(ALL_LANES, offset(lane()), bits[i]);
+    }
+
+    // Turns the same notes into entries.
+    template <u32 COUNT, bool NANS> DEVICE void make_entries(u64* notes, u32 mine, u32 total) const {
+        u32 indices[COUNT], bits[COUNT];
+        read_notes(notes, mine, total, indices);
+#pragma unroll
+        for (u32 i = 0; i < COUNT; i++) bits[i] = scores[indices[i]];
+#pragma unroll
+        for (u32 i = 0; i < COUNT; i++) {
+            const u64 made = entry(NANS ? key_of(bits[i]) : flip(bits[i]), indices[i]);
+            if (mine + 32 * i < total) notes[mine + 32 * i] = made;
+        }
+    }
+
     // Lists what `mark` marks, and gives up once that is more than `room`. Unless NANS, it marks no NaN. Ends with a
     // barrier.
     template <bool NANS, class Mark>
-    DEVICE void collect(Shared& block, const HalfTile& first, const HalfTile& second, Mark mark, u64 bar, u32 room) const {
-        const u32 offsets = offset(lane());
+    DEVICE void collect(Shared& block, const HalfTile& first, const HalfTile& second, Mark mark, u64 bar,
+                        u32 room) const {
         scan(first, second, mark, [&](const Masks& masks, u32 at) {
-            const u32 mine = __popc(masks.bits[0]) + (PER_WORD == 2 ? __popc(masks.bits[PER_WORD - 1]) : 0);
-            const u32 total = __reduce_add_sync(ALL_LANES, mine);
-            const u32 claimed = block.claim(block.count, total);
-            const u32 before_mine = warp_prefix_sum(mine) - mine, start = __reduce_add_sync(ALL_LANES, claimed);
-            if (__builtin_expect(start + total > room, false)) return false;
-
-            // Each lane only notes, for each of its bits, a mask of which that is the lowest.
-            u64* const entries = block.list() + start;
-#pragma unroll
-            for (u32 m = 0; m < PER_WORD; m++) {
-                u64* slot = entries + before_mine + (m ? __popc(masks.bits[0]) : 0);
-                const u32 from = origin(m ? second_half(at) : at);
-                if (m && second_half(at) >= end) break;
-                u32 mask = masks.bits[m];
-                do {
-#pragma unroll
-                    for (u32 i = 0; i < 4; i++, slot++, mask &= mask - 1)
-                        if (mask) *slot = join(from, mask);
-                } while (__any_sync(ALL_LANES, mask));
-            }
-            __syncwarp();
-
-            // All lanes then share the work of making entries.
+            const Claim slots = claim(block, block.count, masks);
+            if (__builtin_expect(slots.start + slots.total > room, false)) return false;
+            u64* const notes = block.list() + slots.start;
+            write_notes(notes, slots, masks, at);
+            u32 done = 0;
 #pragma unroll 1
-            for (u32 done = 0; done < total; done += 32 * DENSE) {
-                u32 indices[DENSE], bits[DENSE];
-#pragma unroll
-                for (u32 d = 0; d < DENSE; d++) {
-                    const u32 i = done + 32 * d + lane();
-                    const u64 note = i < total ? entries[i] : join(0, 1);
-                    indices[d] = prefix_of(note), bits[d] = lowest_bit(u32(note));
-                }
-#pragma unroll
-                for (u32 d = 0; d < DENSE; d++) {
-                    indices[d] += __shfl_sync(ALL_LANES, offsets, bits[d]);
-                    bits[d] = scores[indices[d]];
-                }
-#pragma unroll
-                for (u32 d = 0; d < DENSE; d++) {
-                    const u32 i = done + 32 * d + lane();
-                    const u64 made = entry(NANS ? key_of(bits[d]) : flip(bits[d]), indices[d]);
-                    if (i < total) entries[i] = made;
-                }
-            }
+            for (; done + 32 < slots.total; done += 64) make_entries<2, NANS>(notes, done + lane(), slots.total);
+            if (done < slots.total) make_entries<1, NANS>(notes, done + lane(), slots.total);
             return true;
         });
         for_each_edge([&](u64 entry) {

@@ -26,7 +26,8 @@ struct Params {
     DEVICE i32* indices_of(u32 row) const { return pinned(indices + u64(row) * k); }
 };
 
-constexpr u32 WARPS = THREADS / 32;
+constexpr u32 WARPS_LOG2 = 4, WARPS = 1 << WARPS_LOG2;
+static_assert(THREADS == 32 * WARPS, "the host launches this many");
 constexpr u32 BINS_LOG2 = 10, BINS = 1 << BINS_LOG2;
 // The most entries that are ranked against each other, in place of another round of counting.
 constexpr u32 MAX_CLOSE = 128;
@@ -34,30 +35,22 @@ constexpr u64 NO_ENTRY = ~0ull;
 
 DEVICE u32 lane() { return threadIdx.x % 32; }
 
-// Where the blocks of a team meet: in the leader's shared memory for a cluster, or else in global memory. The bins,
-// `count` and `inverse_bar` are zero between uses.
-struct __align__(16) Hub {
-    u32 bins[BINS];
-    u64 first, last;
-    u32 before, inside, verdict;
-    u32 count, inverse_bar, barrier;
-};
-
 struct __align__(16) Shared {
     // Zero between rounds, but for the last, which takes whatever is not to be counted.
     u32 bins[BINS + 4];
     // `count` entries passed the bar, which is more than were listed if they did not fit.
-    u32 count, close_count, written, hub_offset;
+    u32 count, close_count, written, team_offset;
     uint4 found_bin;
     u32 ignored[32];
     u32 warp_counts[WARPS];
     uint2 extremes[WARPS];
     u64 close[MAX_CLOSE];
 #if TEAM_CLUSTER
-    // In the leader, each block's count and bar. In the others, the first holds the leader's verdict.
+    // In the leader, each block's count and bar. In the others, the leader's answer.
     uint4 letters[16];
     Mailbox mailbox;
-    Hub hub;
+    // In the leader, the sum of the other blocks' bins.
+    u32 merged[BINS];
 #endif
 
     // The entries that passed the bar.
@@ -74,9 +67,9 @@ struct __align__(16) Shared {
     DEVICE void reset() {
         if (threadIdx.x < BINS / 4) reinterpret_cast<uint4*>(bins)[threadIdx.x] = {};
         if (threadIdx.x < MAX_CLOSE) close[threadIdx.x] = list()[threadIdx.x] = NO_ENTRY;
-        if (threadIdx.x == 0) count = close_count = written = hub_offset = 0;
+        if (threadIdx.x == 0) count = close_count = written = 0;
         __syncthreads();
     }
 };
 
-static_assert(sizeof(Shared) <= LIST_OFFSET && sizeof(Hub) <= LIST_OFFSET, "the host sets this much aside");
+static_assert(sizeof(Shared) <= LIST_OFFSET, "the host sets this much aside");
