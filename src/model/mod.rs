@@ -20,3 +20,6 @@ pub use error::ModelError;
 pub use generation::GenerationDefaults;
 pub use shard::Shard;
 pub use weights::Weights;
+
+#[cfg(test)]
+mod tests;
