@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILE_BYTES = 2 << 30
@@ -92,6 +93,8 @@ def make_random(shape: Path, folder: Path, seed: int) -> None:
 
 
 def make_slice(source: str, folder: Path, layers: int, vocab: int) -> None:
+    # Otherwise transformers lists every layer that is left out.
+    logging.set_verbosity_error()
     model = AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=layers)
     tensors = {name: parameter.data for name, parameter in model.named_parameters()}
     for name in tensors.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:

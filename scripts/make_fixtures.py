@@ -94,7 +94,7 @@ TINY = {
 }
 # fmt: on
 
-ROPES = [
+ROPES: list[Json] = [
     {"rope_theta": 1e6},
     {"rope_theta": 1e5, "factor": 3.0, "rope_type": "linear"},
     llama3(8.0, 8192) | {"rope_theta": 5e5},
