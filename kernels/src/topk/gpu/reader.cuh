@@ -236,7 +236,11 @@ struct Reader {
             write_notes(notes, slots, masks, at);
             u32 done = 0;
 #pragma unroll 1
-            for (; done + 32 < slots.total; done += 64) make_entries<2, NANS>(notes, done + lane(), slots.total);
+            for (; done + 32 < slots.total; done += 64) {
+                // So many in one warp suggest a sorted row, and the others may have overflowed the list by now.
+                if (done == 384 && __any_sync(ALL_LANES, block.claim(block.count, 0) > room)) return false;
+                make_entries<2, NANS>(notes, done + lane(), slots.total);
+            }
             if (done < slots.total) make_entries<1, NANS>(notes, done + lane(), slots.total);
             return true;
         });
