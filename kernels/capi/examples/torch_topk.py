@@ -19,7 +19,7 @@ def load(path: str) -> ctypes.CDLL:
     library = ctypes.CDLL(path)
     library.rankwise_topk_create.argtypes = [c_int32, c_int32]
     library.rankwise_topk_create.restype = c_void_p
-    sizes, lengths = [c_int64] * 4, [c_void_p, c_int64, c_void_p]
+    sizes, lengths = [c_int64] * 4, (c_void_p, c_int64, c_void_p)
     library.rankwise_topk_run.argtypes = [c_void_p, c_void_p, *sizes, *lengths, c_int32, c_void_p, c_void_p, c_void_p]
     library.rankwise_topk_destroy.argtypes = [c_void_p]
     library.rankwise_topk_last_error.restype = c_char_p
