@@ -143,29 +143,25 @@ impl Health {
         Listed { health: self, waiting }
     }
 
-    /// Answers a probe from a rank that waits for this one.
-    pub fn probed(&self, probe: &Probe) {
-        let Some(&sender) = probe.path.last() else { return };
-        let waits = lock(&self.waits).clone();
-        let theirs = probe.waiting;
+    /// Answers a probe from a rank that waits for this one. If this rank is at fault, returns the failure to report.
+    pub fn probed(&self, probe: &Probe) -> Option<CommError> {
+        let (&sender, theirs, waits) = (probe.path.last()?, probe.waiting, lock(&self.waits).clone());
         if let Some(ours) = waits.iter().find(|ours| ours.conflicts_with(&theirs)) {
-            self.fail(ours.call.mismatch(self.rank, sender, theirs.call));
-            return;
+            return Some(ours.call.mismatch(self.rank, sender, theirs.call));
         }
         if self.is_excused() {
-            return;
+            return None;
         }
         let stall = match waits.iter().min_by_key(|waiting| waiting.call.is_one_sided()) {
             None => Stall::Absent,
             Some(_) if probe.path.contains(&self.rank) => Stall::Deadlocked,
             Some(&waiting) => {
                 let path = [&probe.path[..], &[self.rank]].concat();
-                return self.relay.probe(waiting.peer, Probe { path, waiting, overdue: probe.overdue });
+                self.relay.probe(waiting.peer, Probe { path, waiting, overdue: probe.overdue });
+                return None;
             }
         };
-        if probe.overdue {
-            self.fail(CommError::Timeout { rank: self.rank, stall, after: self.timeout });
-        }
+        probe.overdue.then_some(CommError::Timeout { rank: self.rank, stall, after: self.timeout })
     }
 
     fn is_excused(&self) -> bool {
@@ -232,8 +228,8 @@ impl Relay for Threads {
     }
 
     fn probe(&self, rank: usize, probe: Probe) {
-        if let Some(peer) = self.all.get().and_then(|all| all[rank].upgrade()) {
-            peer.probed(&probe);
+        if let Some(failure) = self.all.get().and_then(|all| all[rank].upgrade()?.probed(&probe)) {
+            self.fail(failure);
         }
     }
 

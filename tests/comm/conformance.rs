@@ -36,7 +36,7 @@ fn sync_waits_for_the_last_rank(comm: &HostComm) -> Outcome {
 }
 
 fn float_sums_have_one_order(comm: &HostComm) -> Outcome {
-    let term = |rank: usize, at: usize| (-7.3f32).powi(((rank * 5 + at) % 11) as i32) / 3.0;
+    let term = |rank: usize, at: usize| (-7i32).pow(((rank * 5 + at) % 11) as u32) as f32 / 3.0;
     let mut sums = Vec::new();
     for len in [11, 11 * 400] {
         let mut data: Vec<_> = (0..len).map(|at| term(comm.rank(), at)).collect();

@@ -81,6 +81,21 @@ fn a_death_after_rank_0_has_left_is_still_named() {
 }
 
 #[test]
+fn an_abort_after_rank_0_has_left_still_reaches_everyone() {
+    expect(Job::of_processes(4), &[1, 2], failed(3, Cause::Aborted("late".into())), |comm| {
+        match comm.rank() {
+            0 => return Ok(()),
+            3 => {
+                std::thread::sleep(Duration::from_millis(100));
+                comm.abort("late");
+            }
+            _ => {}
+        }
+        poll(&comm)
+    });
+}
+
+#[test]
 fn a_panic_is_named() {
     expect(Job::of_each_kind(4), &[0, 1, 2], failed(3, Cause::Panicked), |comm| {
         assert_ne!(comm.rank(), 3, "this panic is the test");

@@ -4,9 +4,9 @@
 //! group, runs the body, prints its result and exits. So a test has one body, however many jobs it starts.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -241,24 +241,31 @@ impl Running {
 
     /// Waits for the processes, and says whether all exited with 0 and left no group file.
     pub fn succeeds(&mut self) -> bool {
-        let succeeded =
-            self.children.drain(..).filter_map(|mut child| child.wait().ok()).filter(|s| !s.success()).count() == 0;
+        let succeeded = self.children.iter_mut().all(|child| exit_of(child, HANG).expect("a hung job").success());
         let is_group_file = |entry: std::fs::DirEntry| entry.path().extension().is_some_and(|end| end == "group");
         succeeded && !self.folder.path().read_dir().unwrap().flatten().any(is_group_file)
     }
 }
 
+fn exit_of(child: &mut Child, limit: Duration) -> Option<ExitStatus> {
+    let started = Instant::now();
+    while child.try_wait().unwrap().is_none() && started.elapsed() < limit {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    child.try_wait().unwrap()
+}
+
 impl Drop for Running {
     fn drop(&mut self) {
-        // A starter has to be asked, so that it ends its ranks.
-        let signal = if matches!(self.job.start, Start::Mpirun | Start::Hydra | Start::Ours) {
-            Signal::SIGTERM
-        } else {
-            Signal::SIGKILL
-        };
+        let (is_starter, grace) =
+            (matches!(self.job.start, Start::Mpirun | Start::Hydra | Start::Ours), Duration::from_secs(5));
         for child in &mut self.children {
-            let _ = kill(Pid::from_raw(child.id() as i32), signal);
-            let _ = child.wait();
+            // A starter has to be asked, so that it ends its ranks. Open MPI's can hang if asked while it exits.
+            if is_starter && exit_of(child, grace).is_none() {
+                let _ = kill(Pid::from_raw(child.id() as i32), Signal::SIGTERM);
+                exit_of(child, grace);
+            }
+            let _ = child.kill().and_then(|()| child.wait());
         }
     }
 }

@@ -15,7 +15,7 @@ use nix::poll::PollFlags;
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
-use super::door::{self, Door, is_hang_up};
+use super::door::{self, Calling, Door, is_hang_up};
 use super::roster::Card;
 use super::socket::{frame, is_ready, read_frame, send_descriptor, write_all};
 use crate::comm::error::{Cause, CommError, Result, Stall};
@@ -27,6 +27,7 @@ use crate::comm::world::Lane;
 
 /// How long a rank waits for rank 0 to say which failure came first.
 const VERDICT: Duration = Duration::from_millis(500);
+const TURN: Duration = Duration::from_millis(5);
 const PING_EVERY: Duration = Duration::from_secs(1);
 
 /// The first frame on a connection, after the caller's rank.
@@ -39,6 +40,8 @@ pub enum Purpose {
     Memory,
     /// To carry the data of the group with this context.
     Data(u64, Lane),
+    /// Only to tell of a failure, once rank 0 has left.
+    Failed(CommError),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -135,6 +138,7 @@ impl Control {
                 let late = CommError::Mismatch(format!("rank {peer} joined a group that was already complete"));
                 write_all(&socket, &frame(&Notice::Failed(late))?)?;
             }
+            Purpose::Failed(failure) => self.announce(failure),
             Purpose::Link => self.watch(&self.add_link(peer, socket)),
             Purpose::Memory => self.arena.get().map_or(Ok(()), |arena| send_descriptor(&socket, arena.as_fd()))?,
             Purpose::Data(context, lane) => {
@@ -195,9 +199,12 @@ impl Control {
 
     fn watch(&self, link: &Arc<Link>) {
         let outcome = self.listen(link);
+        if outcome.is_ok() {
+            self.note_left(link.peer);
+        }
         lock(&self.links).retain(|other| !Arc::ptr_eq(other, link));
         match outcome {
-            Ok(()) => self.note_left(link.peer),
+            Ok(()) => {}
             Err(_) if self.door.is_closed() => {}
             // A rank that leaves while it answers a call has no time to say goodbye. Rank 0 knows the difference.
             Err(error) if is_hang_up(&error) && self.rank != 0 && link.peer != 0 => self.note_left(link.peer),
@@ -229,7 +236,7 @@ impl Control {
                 Notice::Pong => {}
                 Notice::Goodbye => break,
                 Notice::Failed(failure) => self.announce(failure),
-                Notice::Probe(probe) => self.health.upgrade().into_iter().for_each(|health| health.probed(&probe)),
+                Notice::Probe(probe) => self.answer(&probe),
                 Notice::Roster(cards) => {
                     self.roster.get_or_init(|| cards);
                     self.signal();
@@ -237,6 +244,15 @@ impl Control {
             }
         }
         Ok(())
+    }
+
+    /// Never waits for rank 0's verdict, as this may be the thread that has to read it.
+    fn answer(&self, probe: &Probe) {
+        let Some(failure) = self.health.upgrade().and_then(|health| health.probed(probe)) else { return };
+        match self.link_to(0) {
+            Some(link) => link.send(&Notice::Failed(failure)),
+            None => self.decide(failure),
+        }
     }
 
     fn signal(&self) {
@@ -258,9 +274,40 @@ impl Control {
     fn decide(&self, failure: CommError) {
         if let Some(link) = self.link_to(0).filter(|_| failure != self.silent(0)) {
             link.send(&Notice::Failed(failure.clone()));
-            drop(self.changed.wait_timeout_while(lock(&self.inbox), VERDICT, |_| self.failure.get().is_none()));
+            self.await_failure(VERDICT, || self.link_to(0).is_some());
+        }
+        if self.health.upgrade().is_some_and(|health| health.has_left(0)) {
+            // The ranks take turns, so that they don't all call each other at once.
+            self.await_failure((TURN * self.rank as u32).min(VERDICT), || true);
+            if !self.has_failed() {
+                self.call_all(&failure);
+            }
         }
         self.announce(failure);
+    }
+
+    fn await_failure(&self, limit: Duration, is_worthwhile: impl Fn() -> bool) {
+        let started = Instant::now();
+        while !self.has_failed() && is_worthwhile() && started.elapsed() < limit {
+            drop(self.changed.wait_timeout_while(lock(&self.inbox), NAP.min(limit), |_| !self.has_failed()));
+        }
+    }
+
+    /// Stands in for a rank 0 that has left.
+    fn call_all(&self, failure: &CommError) {
+        let others = (1..self.n_ranks).filter(|&rank| rank != self.rank);
+        let (calls, started): (Vec<_>, _) = (others.filter_map(|rank| self.call(rank).ok()).collect(), Instant::now());
+        for mut calling in calls {
+            if let Some(Ok(socket)) = calling.outcome(VERDICT.saturating_sub(started.elapsed())) {
+                let _ = self.introduce(socket, Purpose::Failed(failure.clone()));
+            }
+        }
+    }
+
+    /// Starts calling a rank of the roster.
+    pub fn call(&self, peer: usize) -> Result<Calling> {
+        let card = self.roster.get().and_then(|cards| cards.get(peer)).ok_or(CommError::left(peer))?;
+        self.door.call(&card.address, card.address.routes(self.door.address())?)
     }
 
     /// Repeats a first failure on every link before recording it, as the rank may exit the moment it sees it.
@@ -277,12 +324,9 @@ impl Control {
 
     /// Links to a rank in order to probe it, trying for as long as the timeout.
     fn call_to_probe(self: &Arc<Self>, peer: usize, probe: Probe) {
-        let Some(card) = self.roster.get().and_then(|cards| cards.get(peer)) else { return };
         let started = Instant::now();
-        while !self.door.is_closed() && self.failure.get().is_none() {
-            let calling =
-                card.address.routes(self.door.address()).and_then(|routes| self.door.call(&card.address, routes));
-            let socket = calling.map_err(io::Error::other).and_then(|calling| calling.finish());
+        while !self.door.is_closed() && !self.has_failed() {
+            let socket = self.call(peer).map_err(io::Error::other).and_then(Calling::finish);
             match socket.and_then(|socket| self.start_link(peer, self.introduce(socket, Purpose::Link)?)) {
                 Ok(()) => return self.probe(peer, probe),
                 Err(error) if is_hang_up(&error) => return self.note_left(peer),

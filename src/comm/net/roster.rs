@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_getaffinity};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
-use socket2::{SockAddr, Socket};
+use socket2::Socket;
 
 use super::address::Address;
 use super::control::{Control, Inbox, Notice, Purpose};
@@ -54,6 +55,13 @@ pub fn pace(cards: &[Card], rank: usize) -> Pace {
 
 /// Rank 0's part: waits for every card. [`publish`] completes it.
 pub fn collect(control: &Arc<Control>, health: &Health, own: Card) -> Result<Vec<Card>> {
+    // A link to every rank can be more than the customary 1,024 descriptors.
+    let needed = 2 * control.n_ranks as u64 + 256;
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE)
+        && soft < needed
+    {
+        setrlimit(Resource::RLIMIT_NOFILE, needed.min(hard), hard).or_system("raise the limit on open files")?;
+    }
     control.enroll(0, own)?;
     control.start_accepting()?;
     let (mut inbox, mut joined, mut since) = (lock(&control.inbox), 1, Instant::now());
@@ -101,21 +109,14 @@ pub fn create_memory(control: &Control, members: usize) -> Result<Arc<Arena>> {
 }
 
 pub fn fetch_memory(control: &Control, leader: usize, address: &Address, wait: &Wait) -> Result<Arc<Arena>> {
-    let socket = connect(control, leader, address, vec![address.unix()?], Purpose::Memory, wait)?;
+    let socket = connect(control, leader, control.door.call(address, vec![address.unix()?])?, Purpose::Memory, wait)?;
     let fd = receive_descriptor(&socket).map_err(|error| blame(control, leader, &error, wait))?;
     Arena::open(fd).map(Arc::new)
 }
 
-/// Connects to a rank while watching the world's health.
-pub fn connect(
-    control: &Control,
-    peer: usize,
-    address: &Address,
-    routes: Vec<SockAddr>,
-    purpose: Purpose,
-    wait: &Wait,
-) -> Result<Socket> {
-    let mut answer = Answer { calling: control.door.call(address, routes)?, outcome: None };
+/// Completes a call to a rank while watching the world's health.
+pub fn connect(control: &Control, peer: usize, calling: Calling, purpose: Purpose, wait: &Wait) -> Result<Socket> {
+    let mut answer = Answer { calling, outcome: None };
     wait.asleep().for_peer(peer, &mut answer)?;
     let socket = answer.outcome.expect("the wait has ended");
     socket.and_then(|socket| control.introduce(socket, purpose)).map_err(|error| blame(control, peer, &error, wait))

@@ -31,12 +31,9 @@ impl Network for Tcp {
     /// Each member calls the later ones. So a sender never waits for its receiver to ask for the connection.
     fn wire(&self, lane: Lane, ranks: &[usize], me: usize, wait: &Wait) -> Result<Box<dyn Wire>> {
         let control = &*self.0;
-        let cards = control.roster.get().expect("the world has formed");
         let mut peers = Vec::new();
         for (member, &rank) in ranks.iter().enumerate().skip(me + 1) {
-            let (address, purpose) = (&cards[rank].address, Purpose::Data(wait.context, lane));
-            let socket =
-                roster::connect(control, rank, address, address.routes(control.door.address())?, purpose, wait)?;
+            let socket = roster::connect(control, rank, control.call(rank)?, Purpose::Data(wait.context, lane), wait)?;
             peers.push(Peer::new(member, rank, socket));
         }
         for (member, &rank) in ranks.iter().enumerate().take(me) {
