@@ -35,7 +35,7 @@ fn the_sampler_compiles() {
 fn the_decoder_compiles() {
     let shapes = [(DType::Bf16, 4096, 128), (DType::F16, 576, 64)].into_iter().cycle();
     for (target, (dtype, hidden, head_dim)) in Target::SUPPORTED.into_iter().zip(shapes) {
-        let sources = rankwise_kernels::decoder::Specialization::new(dtype, hidden, head_dim).unwrap().sources();
+        let sources = rankwise_kernels::decoder::Specialization::new(dtype, hidden, head_dim).unwrap().sources(target);
         sources.iter().for_each(|source| compile(source, target));
     }
 }

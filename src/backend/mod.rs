@@ -70,7 +70,8 @@ pub trait Backend: Sized {
     /// residual += the sum over ranks of (branch × weightsᵀ + bias); then norms the residual.
     fn project_out(&mut self, linear: &Self::Linear, norm: &Norm<Self::Vector>) -> Result<()>;
 
-    /// Computes the logits of this rank's vocabulary, from the normed last row of each feed that samples.
+    /// Computes the logits of this rank's vocabulary, from the normed last row of each feed that samples. A backend
+    /// may drop the other rows as soon as the last layer has attended.
     fn project_logits(&mut self, head: &Self::Linear) -> Result<()>;
 }
 

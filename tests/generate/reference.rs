@@ -83,7 +83,7 @@ fn smollm2_matches_transformers_on_1_to_9_ranks() {
 fn assert_near(command: &mut Command, model: &Path, dtype: &str, copies: usize) {
     let difference = compare(command.args(["--dtype", dtype, "--model"]).arg(model), model, copies);
     println!("{command:?}: {difference:?}");
-    let (same, error) = if dtype == "f16" { (0.7, 0.02) } else { (0.3, 0.15) };
+    let (same, error) = if dtype == "f16" { (0.85, 0.008) } else { (0.6, 0.06) };
     assert!(difference.same > same && difference.root_mean_square < error, "{command:?}: {difference:?}");
 }
 

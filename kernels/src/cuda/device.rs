@@ -1,5 +1,6 @@
 //! Finding GPUs and their libraries, and reading each device's limits.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::result;
@@ -74,11 +75,12 @@ struct Context {
     device: sys::CUdevice,
     context: sys::CUcontext,
     limits: DeviceLimits,
+    allocated: AtomicUsize,
 }
 
 // SAFETY: a CUDA context may be made current on any number of threads.
 unsafe impl Send for Context {}
-// SAFETY: as above; the fields are never changed.
+// SAFETY: as above; the handles are never changed.
 unsafe impl Sync for Context {}
 
 impl Drop for Context {
@@ -111,7 +113,7 @@ impl Device {
         let limits = read_limits(device)?;
         // SAFETY: `device` came from the driver.
         let context = unsafe { result::primary_ctx::retain(device) }?;
-        let opened = Self(Arc::new(Context { device, context, limits }));
+        let opened = Self(Arc::new(Context { device, context, limits, allocated: AtomicUsize::new(0) }));
         opened.bind()?;
         Ok(opened)
     }
@@ -161,6 +163,15 @@ impl Device {
     /// An id that is the same in every process that sees this GPU.
     pub fn uuid(&self) -> Result<[u8; 16]> {
         Ok(bytemuck::cast(result::device::get_uuid(self.0.device)?.bytes))
+    }
+
+    /// The bytes in buffers that were made through this handle or its clones.
+    pub fn allocated(&self) -> usize {
+        self.0.allocated.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn count_bytes(&self, bytes: isize) {
+        self.0.allocated.fetch_add(bytes as usize, Ordering::Relaxed);
     }
 
     /// Free and total memory, in bytes.

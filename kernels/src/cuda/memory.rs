@@ -88,6 +88,7 @@ impl<T: Pod> Buffer<T> {
             sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => CudaError::OutOfMemory(bytes),
             _ => error.into(),
         })?;
+        device.count_bytes((len * size_of::<T>()) as isize);
         Ok(Self { ptr: DevicePtr::new(address), len, device: device.clone() })
     }
 
@@ -150,6 +151,7 @@ impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
         // SAFETY: the allocation is ours, and the driver waits for work that uses it.
         self.device.release(|| unsafe { result::free_sync(self.ptr.0) });
+        self.device.count_bytes(-((self.len * size_of::<T>()) as isize));
     }
 }
 

@@ -9,6 +9,7 @@ mod error;
 mod kernel;
 mod memory;
 mod stream;
+mod tensor_map;
 
 pub use compile::{Source, Target};
 pub use device::{Device, DeviceLimits, Library};
@@ -16,3 +17,4 @@ pub use error::{CudaError, Result};
 pub use kernel::{Kernel, Launch, Module};
 pub use memory::{Buffer, DevicePtr, Pinned};
 pub use stream::{Event, Graph, Stream};
+pub use tensor_map::TensorMap;

@@ -1,4 +1,5 @@
-// Precedes every source, in place of the toolkit's headers: number formats, warp reductions, dependent launch.
+// Precedes every source, in place of the toolkit's headers: number formats, warp reductions, dependent launch,
+// clusters and barriers.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -65,3 +66,52 @@ DEVICE void wait_for_inputs() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Hopper's clusters and transaction barriers.
+#if __CUDA_ARCH__ >= 900
+
+DEVICE u32 cluster_rank() {
+    u32 rank;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+}
+
+// The two halves of a barrier for all threads of the cluster. The relaxed arrival orders no memory.
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// The same place as `mine` in the shared memory of block `rank` of the cluster.
+DEVICE u32 cluster_address(const void* mine, u32 rank) {
+    u32 theirs;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(shared_address(mine)), "r"(rank));
+    return theirs;
+}
+
+// A barrier in shared memory whose phase ends when its arrivals, and the bytes that they announced, are all in.
+struct Barrier {
+    u64 state;
+
+    DEVICE void init(u32 arrivals) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    DEVICE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+    DEVICE void arrive_in(u32 rank) {
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank)) : "memory");
+    }
+    DEVICE void arrive_expecting(u32 bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    }
+
+    // Waits for the end of the phase with this parity. On a new barrier, parity 1 has just ended.
+    DEVICE void wait(u32 parity) {
+        for (u32 done = 0; !done;)
+            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                         : "=r"(done) : "r"(shared_address(this)), "r"(parity) : "memory");
+    }
+};
+
+#endif

@@ -5,7 +5,6 @@
 //! [`RowKernels::rms_norm`] that is not dependent, then anything.
 
 mod attention;
-mod blas;
 mod product;
 mod rows;
 #[cfg(test)]
@@ -13,12 +12,12 @@ mod tests;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use attention::{AttentionLayer, AttentionStep, PAGE_TOKENS, PagedAttention, QueryTile};
-pub use product::{FEW_TOKENS, FoldedNorm, GATE_GROUP, Input, Matrix, Output, Products};
-pub use rows::{BeginStep, RmsNorm, RowKernels};
+pub use attention::{AttentionLayer, AttentionStep, AttentionWork, DecodePart, PAGE_TOKENS, PagedAttention, QueryTile};
+pub use product::{FoldedNorm, GATE_GROUP, Input, Matrix, Output, Products};
+pub use rows::{BeginStep, GatherRows, RmsNorm, RowKernels};
 
 use crate::DType;
-use crate::cuda::{CudaError, Result, Source};
+use crate::cuda::{CudaError, Result, Source, Target};
 
 /// Marks a field of a [`TokenRow`] as absent.
 pub const NONE: u32 = u32::MAX;
@@ -59,8 +58,8 @@ impl Specialization {
     }
 
     /// Every source of the decoder.
-    pub fn sources(self) -> [Source; 3] {
-        [rows::source(self), product::source(self), attention::source(self)]
+    pub fn sources(self, target: Target) -> [Source; 3] {
+        [rows::source(self), product::source(self, target), attention::source(self, target)]
     }
 
     fn source(self, name: &'static str, files: &'static [&'static str]) -> Source {
@@ -69,7 +68,9 @@ impl Specialization {
 }
 
 const TILES: &str = include_str!("tiles.cuh");
+const WARPGROUP: &str = include_str!("warpgroup.cuh");
 
-fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+/// Whether kernels can use warpgroup products, which only Hopper has.
+fn has_warpgroups(target: Target) -> bool {
+    target == Target::Native(90)
 }

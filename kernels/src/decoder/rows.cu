@@ -36,9 +36,8 @@ KERNEL __launch_bounds__(THREADS) begin_step(const BeginStep p) {
 
 struct RmsNorm {
     const float4* residual;  // [tokens][QUADS]
-    const u32* sources;      // the residual row of each output row, or null for its own
     const float4* weight;    // [QUADS]
-    uint2* normed;           // [outputs][QUADS]
+    uint2* normed;           // [tokens][QUADS]
     f32 epsilon;
 };
 
@@ -50,14 +49,13 @@ KERNEL __launch_bounds__(THREADS) rms_norm(const RmsNorm p) {
 #pragma unroll
     for (int i = 0; i < EACH; i++)
         if (i * THREADS + threadIdx.x < QUADS) weights[i] = p.weight[i * THREADS + threadIdx.x];
-    const u64 source = p.sources ? p.sources[blockIdx.x] : blockIdx.x;
 
     wait_for_inputs();
     f32 squares = 0.f;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
         float4& v = values[i];
-        if (i * THREADS + threadIdx.x < QUADS) v = p.residual[source * QUADS + i * THREADS + threadIdx.x];
+        if (i * THREADS + threadIdx.x < QUADS) v = p.residual[u64(blockIdx.x) * QUADS + i * THREADS + threadIdx.x];
         squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
     }
     squares = warp_sum(squares);
@@ -71,4 +69,18 @@ KERNEL __launch_bounds__(THREADS) rms_norm(const RmsNorm p) {
             p.normed[u64(blockIdx.x) * QUADS + i * THREADS + threadIdx.x] =
                 narrow(make_float4(v.x * scale * w.x, v.y * scale * w.y, v.z * scale * w.z, v.w * scale * w.w));
     }
+}
+
+struct GatherRows {
+    const uint4* from;
+    const u32* sources;  // the row of `from` for each row of `to`
+    uint4* to;
+    u64 row_bytes;
+};
+
+KERNEL __launch_bounds__(THREADS) gather_rows(const GatherRows p) {
+    let_next_kernel_start();
+    const u64 source = p.sources[blockIdx.x], width = p.row_bytes / sizeof(uint4);
+    wait_for_inputs();
+    for (u32 i = threadIdx.x; i < width; i += THREADS) p.to[blockIdx.x * width + i] = p.from[source * width + i];
 }

@@ -45,8 +45,6 @@ pub struct BeginStep {
 pub struct RmsNorm {
     /// The input rows.
     pub residual: DevicePtr<f32>,
-    /// The input row of each output row, or null for its own.
-    pub sources: DevicePtr<u32>,
     /// The norm's weight.
     pub weight: DevicePtr<f32>,
     /// The output rows.
@@ -55,17 +53,36 @@ pub struct RmsNorm {
     pub epsilon: f32,
 }
 
-/// The embedding and norm kernels.
+/// The parameters of a copy of chosen rows.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct GatherRows {
+    /// The input rows.
+    pub from: DevicePtr<u8>,
+    /// The input row of each output row.
+    pub sources: DevicePtr<u32>,
+    /// The output rows, apart from the input.
+    pub to: DevicePtr<u8>,
+    /// The size of a row: a multiple of 16.
+    pub row_bytes: u64,
+}
+
+/// The embedding, norm and gathering kernels.
 pub struct RowKernels {
     begin_step: Kernel,
     rms_norm: Kernel,
+    gather_rows: Kernel,
 }
 
 impl RowKernels {
     /// Compiles and loads them.
     pub fn new(device: &Device, spec: Specialization) -> Result<Self> {
         let module = Module::load(device, &source(spec))?;
-        Ok(Self { begin_step: module.kernel("begin_step")?, rms_norm: module.kernel("rms_norm")?.favour_shared()? })
+        Ok(Self {
+            begin_step: module.kernel("begin_step")?,
+            rms_norm: module.kernel("rms_norm")?.favour_shared()?,
+            gather_rows: module.kernel("gather_rows")?.favour_shared()?,
+        })
     }
 
     /// Embeds `tokens` tokens, computes their rotations and updates the page tables.
@@ -75,6 +92,15 @@ impl RowKernels {
     pub unsafe fn begin_step(&self, stream: &Stream, tokens: usize, parameters: BeginStep) -> Result<()> {
         // SAFETY: the struct mirrors the kernel's, and the caller vouches for the arrays.
         unsafe { self.begin_step.launch(stream, Launch::new([tokens, 1, 1], THREADS), parameters) }
+    }
+
+    /// Copies `rows` rows.
+    ///
+    /// # Safety
+    /// The arrays must have the documented sizes until the kernel has run.
+    pub unsafe fn gather_rows(&self, stream: &Stream, rows: usize, parameters: GatherRows) -> Result<()> {
+        // SAFETY: the struct mirrors the kernel's, and the caller vouches for the arrays.
+        unsafe { self.gather_rows.launch(stream, Launch::new([rows, 1, 1], THREADS).dependent(true), parameters) }
     }
 
     /// Writes `rows` normed rows.

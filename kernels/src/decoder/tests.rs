@@ -76,27 +76,48 @@ fn product(input: &[f32], weights: &[f32], bias: &[f32]) -> Vec<f32> {
 #[test]
 #[ignore = "needs a GPU"]
 fn products_and_norms_match_the_reference() {
-    for (dtype, hidden, inner) in [(DType::Bf16, 72, 40), (DType::Bf16, 576, 5000), (DType::F16, 1096, 1536)] {
+    const WIDE: usize = 400;
+    for (dtype, hidden, inner, has_bias) in
+        [(DType::Bf16, 72, 40, false), (DType::Bf16, 200, 5000, true), (DType::F16, 1096, 712, false)]
+    {
         let mut b = Bench::new(dtype);
         let spec = Specialization::new(dtype, hidden, 64).unwrap();
         let mut products = Products::new(b.stream.device(), spec).unwrap();
         let rows = RowKernels::new(b.stream.device(), spec).unwrap();
         let [(down, down_bias, down_matrix), (up, up_bias, up_matrix)] =
-            [(hidden, inner), (208, hidden)].map(|(rows, columns)| {
+            [(hidden, inner), (WIDE, hidden)].map(|(rows, columns)| {
                 let (weights, bias) = (b.values(rows * columns, 0.1), b.values(rows, 1.0));
-                let uploaded = Some((b.upload(&bias), b.upload(&b.bits(&bias))));
+                let uploaded = has_bias.then(|| (b.upload(&bias), b.upload(&b.bits(&bias))));
+                let bias = if has_bias { bias } else { vec![0.0; rows] };
                 let matrix = Matrix { weights: b.upload(&b.bits(&weights)), columns, bias: uploaded };
                 (weights, bias, matrix)
             });
 
-        for (tokens, folds) in [(1, true), (3, false), (8, true), (9, true), (16, true), (37, false)] {
+        for (tokens, folds) in [
+            (1, true),
+            (3, false),
+            (8, true),
+            (9, true),
+            (16, true),
+            (17, true),
+            (37, false),
+            (100, true),
+            (200, false),
+            (600, false),
+            (9000, false),
+        ] {
+            // Enough tiles for Hopper's gated kernel, on the shape whose reference is cheap.
+            if tokens == 9000 && inner > 100 {
+                continue;
+            }
+            let folds = folds && tokens <= products.fused_tokens();
             let case = format!("{dtype}, {hidden} x {inner}, {tokens} tokens");
             let (x, start, weight) =
                 (b.values(tokens * inner, 1.0), b.values(tokens * hidden, 1.0), b.values(hidden, 2.0));
             let (x_buffer, residual, weight_buffer) = (b.upload(&b.bits(&x)), b.upload(&start), b.upload(&weight));
             let (middle, values, scratch) =
-                (b.poisoned(tokens * hidden), b.poisoned(tokens * 208), b.poisoned(tokens * 208));
-            let (gated, sums) = (b.poisoned(tokens * 104), b.poisoned(tokens * 208));
+                (b.poisoned(tokens * hidden), b.poisoned(tokens * WIDE), b.poisoned(tokens * WIDE));
+            let (gated, sums) = (b.poisoned(tokens * WIDE / 2), b.poisoned(tokens * WIDE));
             // SAFETY: every array has the documented size, and is read back before it is dropped.
             unsafe {
                 let fold = folds.then_some(FoldedNorm { weight: weight_buffer.ptr(), normed: middle.ptr() });
@@ -106,7 +127,7 @@ fn products_and_norms_match_the_reference() {
                     .unwrap();
                 if !folds {
                     let (residual, weight, normed) = (residual.ptr(), weight_buffer.ptr(), middle.ptr());
-                    let norm = RmsNorm { residual, sources: DevicePtr::NULL, weight, normed, epsilon: 1e-5 };
+                    let norm = RmsNorm { residual, weight, normed, epsilon: 1e-5 };
                     rows.rms_norm(&b.stream, tokens, true, norm).unwrap();
                 }
                 for output in [
@@ -159,7 +180,7 @@ fn attention_matches_the_reference() {
     ] {
         let mut b = Bench::new(dtype);
         let spec = Specialization::new(dtype, 8, head_dim).unwrap();
-        let attention = PagedAttention::new(&b.stream, spec, groups).unwrap();
+        let attention = PagedAttention::new(&b.stream, spec, groups, 3).unwrap();
         let row_kernels = RowKernels::new(b.stream.device(), spec).unwrap();
         let kv_head_of: Vec<usize> = groups.iter().enumerate().flat_map(|(head, &n)| vec![head; n]).collect();
         let (queries, kv_heads) = (kv_head_of.len(), groups.len());
@@ -176,15 +197,20 @@ fn attention_matches_the_reference() {
         for counts in steps {
             let mut slots = [0, 1, 2];
             slots.sort_by_key(|&slot| counts[slot] > 1);
-            let (mut rows, mut tiles) = (Vec::new(), Vec::new());
+            let (mut rows, mut feeds) = (Vec::new(), Vec::new());
             for slot in slots {
                 let (count, start) = (counts[slot], history[slot][0].len());
                 let (slot, positions) = (slot as u32, start as u32..(start + count) as u32);
                 if count > 1 {
-                    tiles.extend(QueryTile::cover(rows.len(), slot, positions.clone(), attention.tile_tokens()));
+                    feeds.push((rows.len(), slot, positions.clone()));
                 }
                 rows.extend(positions.map(|position| TokenRow { token: 0, slot, position }));
             }
+            let (parts, tiles) = (
+                attention.work().parts(&rows[..3 - feeds.len()], attention.work().part_count(3)),
+                attention.work().tiles(feeds),
+            );
+            let part_buffer = b.upload(&parts);
             let (tokens, qkv) = (rows.len(), b.values(rows.len() * width, 2.0));
             let (row_buffer, tile_buffer, qkv_buffer) = (b.upload(&rows), b.upload(&tiles), b.upload(&b.bits(&qkv)));
             let (rotations, residual) = (b.poisoned(tokens * head_dim / 2), b.poisoned(tokens * 8));
@@ -204,9 +230,8 @@ fn attention_matches_the_reference() {
                 vocab_len: 0,
             };
             let step = AttentionStep {
-                rows: row_buffer.ptr(),
-                tokens,
-                decodes: counts.iter().filter(|&&count| count == 1).count(),
+                parts: part_buffer.ptr(),
+                part_count: parts.len(),
                 tiles: tile_buffer.ptr(),
                 tile_count: tiles.len(),
                 page_tables: page_tables.ptr(),
@@ -220,7 +245,13 @@ fn attention_matches_the_reference() {
             unsafe {
                 row_kernels.begin_step(&b.stream, tokens, begin).unwrap();
                 b.stream.synchronize().unwrap();
-                attention.run(&b.stream, step, AttentionLayer { cache: cache.ptr(), head_norms, window }).unwrap();
+                attention
+                    .run(
+                        &b.stream,
+                        step,
+                        AttentionLayer { cache: cache.ptr(), head_norms, window, only_last_tokens: false },
+                    )
+                    .unwrap();
             }
 
             let mut want = Vec::new();

@@ -7,11 +7,14 @@ struct TokenRow {
     u32 token, slot, position;
 };
 
+// N values that load and store as one.
+template <class Value, int N> struct alignas(N * sizeof(Value)) Vector {
+    Value at[N];
+};
+
 DEVICE float2 widen(u32 pair) { return make_float2(T{u16(pair)}.to_f32(), T{u16(pair >> 16)}.to_f32()); }
 DEVICE T narrow(f32 value) { return T{u16(T::pair(value, 0.f))}; }
 DEVICE uint2 narrow(float4 v) { return make_uint2(T::pair(v.x, v.y), T::pair(v.z, v.w)); }
-
-DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Starts copying 16 bytes to shared memory, or writing zeros if `wanted` is false.
 DEVICE void copy_async(u32 to, const void* from, bool wanted) {

@@ -25,13 +25,13 @@ pub(super) fn connect(comm: &HostComm, stream: &Stream) -> Result<Box<dyn Device
 
 /// The part of a GPU's memory that the ranks on it may use.
 pub(super) struct MemoryShare {
-    /// The card's free memory never goes below this on our account.
-    floor: usize,
+    /// The most that this rank may hold.
+    allowance: usize,
     ranks: usize,
 }
 
 impl MemoryShare {
-    /// Allows the ranks on `device` to take `utilization` of it between them. *Collective*, before they allocate.
+    /// Allows the ranks on `device` to take `utilization` of it between them. *Collective.*
     pub fn new(comm: &HostComm, device: &Device, utilization: f64) -> Result<Self> {
         let uuid = device.uuid()?;
         let devices = comm.all_gather(&uuid)?;
@@ -39,9 +39,8 @@ impl MemoryShare {
         if ranks > 1 && devices.iter().position(|other| *other == uuid) == Some(comm.rank()) {
             tracing::warn!("{ranks} ranks share one GPU, which is slower than one rank on it");
         }
-        let (free, total) = device.memory()?;
-        comm.sync(true)?;
-        Ok(Self { floor: free.saturating_sub((total as f64 * utilization) as usize).max(RESERVE_BYTES), ranks })
+        let (_, total) = device.memory()?;
+        Ok(Self { allowance: (total as f64 * utilization) as usize / ranks, ranks })
     }
 
     /// The bytes that this rank may still take. *Collective.*
@@ -49,6 +48,7 @@ impl MemoryShare {
         comm.sync(true)?;
         let (free, _) = device.memory()?;
         comm.sync(true)?;
-        Ok((free.saturating_sub(self.floor) / self.ranks) as u64)
+        Ok((free.saturating_sub(RESERVE_BYTES) / self.ranks).min(self.allowance.saturating_sub(device.allocated()))
+            as u64)
     }
 }

@@ -1,4 +1,4 @@
-//! The CUDA backend: one stream, with decode steps replayed from graphs while the host prepares the next.
+//! The CUDA backend: one stream, with short steps replayed from graphs while the host prepares the next.
 
 mod batch;
 mod collectives;
@@ -8,7 +8,7 @@ mod pass;
 mod sampler;
 mod upload;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -29,6 +29,11 @@ use crate::sampling::Sampled;
 /// The device runs one step while the next waits in its stream.
 const STEPS_IN_FLIGHT: usize = 2;
 
+/// A step with more tokens than this takes the device longer to run than the host to launch.
+const GRAPH_TOKENS: usize = 512;
+/// The most shapes of steps with prompt tokens to remember.
+const MOST_PREFILL_SHAPES: usize = 256;
+
 /// What one step holds from its submission until it is collected.
 struct Flight {
     words: Pinned<u32>,
@@ -42,6 +47,8 @@ pub struct CudaBackend {
     // Fields drop in order. Graphs hold the collectives' resources, and freeing memory waits for any kernel that
     // only the collectives can abort.
     graphs: HashMap<(Shape, SamplerPlan), Graph>,
+    /// Short steps with prompt tokens that have run. Capturing pays only for a shape that recurs.
+    seen: HashSet<(Shape, SamplerPlan)>,
     collectives: Box<dyn DeviceCollectives + Send>,
     pass: Pass,
     sampler: DeviceSampler,
@@ -75,6 +82,7 @@ impl CudaBackend {
         });
         Ok(Self {
             graphs: HashMap::new(),
+            seen: HashSet::new(),
             flights: flights.collect::<Result<_>>()?,
             submitted: 0,
             uploader: None,
@@ -98,6 +106,14 @@ impl CudaBackend {
         let stride = Pass::logits_stride(&self.pass.geometry);
         // SAFETY: the pass has a row of logits for each sample, and lives as long as the sampler.
         unsafe { self.sampler.enqueue(&self.stream, plan, rows, shape.samples, logits, stride, &*self.collectives) }
+    }
+
+    fn recurs(&mut self, shape: Shape, plan: SamplerPlan) -> bool {
+        let recurs = self.seen.contains(&(shape, plan));
+        if shape.tokens <= GRAPH_TOKENS && self.seen.len() < MOST_PREFILL_SHAPES {
+            self.seen.insert((shape, plan));
+        }
+        recurs
     }
 
     fn capture(&mut self, shape: Shape, plan: SamplerPlan, forward: &Forward<'_, Self>) -> Result<()> {
@@ -143,10 +159,9 @@ impl Backend for CudaBackend {
     }
 
     fn warm_up(&mut self, forward: &Forward<'_, Self>) -> Result<()> {
-        let limits = self.pass.layout.limits;
         if self.collectives.can_capture() {
-            for sequences in 1..=limits.max_seqs {
-                self.capture(Shape::of_decode(sequences, limits), SamplerPlan::default(), forward)?;
+            for sequences in 1..=self.pass.layout.limits.max_seqs {
+                self.capture(self.pass.layout.decode_shape(sequences), SamplerPlan::default(), forward)?;
             }
         }
         Ok(())
@@ -166,7 +181,7 @@ impl Backend for CudaBackend {
         flight.words[..words.len()].copy_from_slice(&words);
         self.pass.words.write(&self.stream, 0, &flight.words[..words.len()])?;
 
-        if shape.is_decode() && self.collectives.can_capture() {
+        if self.collectives.can_capture() && (shape.is_decode() || self.recurs(shape, plan)) {
             self.capture(shape, plan, forward)?;
             // SAFETY: the graph uses the backend's memory and the weights, which live as long as `forward`.
             unsafe { self.graphs[&(shape, plan)].launch(&self.stream) }?;

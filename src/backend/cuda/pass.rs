@@ -2,7 +2,7 @@
 
 use rankwise_kernels::cuda::{Buffer, DevicePtr, Stream};
 use rankwise_kernels::decoder::{
-    AttentionLayer, AttentionStep, BeginStep, FEW_TOKENS, FoldedNorm, Input, Matrix, Output, PAGE_TOKENS,
+    AttentionLayer, AttentionStep, BeginStep, FoldedNorm, GatherRows, Input, Matrix, Output, PAGE_TOKENS,
     PagedAttention, Products, RmsNorm, RowKernels, Specialization,
 };
 
@@ -15,6 +15,21 @@ use crate::backend::{Activation, Attention, Geometry, Limits, Norm, Result};
 pub struct CudaLinear {
     pub(super) matrix: Matrix,
     pub(super) activation: Activation,
+}
+
+/// The rows that the pass is computing. Once the last layer's keys are stored, only those that sample matter.
+#[derive(Clone, Copy)]
+struct Live {
+    tokens: usize,
+    residual: DevicePtr<f32>,
+    /// What the next `project_out` reads.
+    branch: DevicePtr<u16>,
+    /// The epsilon of the last norm, if its scale is left to the next product.
+    folded_epsilon: Option<f32>,
+}
+
+impl Live {
+    const NONE: Self = Self { tokens: 0, residual: DevicePtr::NULL, branch: DevicePtr::NULL, folded_epsilon: None };
 }
 
 /// The kernels of a forward pass, the arrays that they work on, and the step that they are launched for.
@@ -37,10 +52,11 @@ pub(super) struct Pass {
     normed: Buffer<u16>,
     /// What `project_in` makes: queries, keys and values, or the gate and up.
     projected: Buffer<u16>,
-    /// What `project_out` reads.
+    /// The results of attention, or of the activation.
     branch: Buffer<u16>,
-    /// The norm that `normed` was made with, and whether its scale is left to the next product.
-    norm: (RmsNorm, bool),
+    /// The residual of the rows that sample.
+    sampled_residual: Buffer<f32>,
+    live: Live,
     rows: RowKernels,
     products: Products,
     attention: PagedAttention,
@@ -49,13 +65,9 @@ pub(super) struct Pass {
 impl Pass {
     pub fn new(stream: &Stream, geometry: Geometry, limits: Limits) -> Result<Self> {
         let spec = Specialization::new(geometry.dtype, geometry.hidden, geometry.head_dim)?;
-        let attention = PagedAttention::new(stream, spec, &geometry.query_groups)?;
-        let layout =
-            Layout { limits, table_len: limits.max_len.div_ceil(PAGE_TOKENS), tile_tokens: attention.tile_tokens() };
+        let attention = PagedAttention::new(stream, spec, &geometry.query_groups, limits.max_seqs)?;
+        let layout = Layout { limits, table_len: limits.max_len.div_ceil(PAGE_TOKENS), attention: attention.work() };
         let tokens = limits.max_step_tokens;
-        let (residual, normed) =
-            (Buffer::zeroed(stream, tokens * geometry.hidden)?, Buffer::zeroed(stream, tokens * geometry.hidden)?);
-        let (sources, weight) = (DevicePtr::NULL, DevicePtr::NULL);
         Ok(Self {
             shape: Shape::default(),
             words: Buffer::zeroed(stream, layout.capacity())?,
@@ -66,9 +78,10 @@ impl Pass {
             rotations: Buffer::zeroed(stream, tokens * geometry.head_dim / 2)?,
             projected: Buffer::zeroed(stream, tokens * geometry.qkv_width().max(2 * geometry.mlp))?,
             branch: Buffer::zeroed(stream, tokens * geometry.mlp.max(geometry.query_heads() * geometry.head_dim))?,
-            norm: (RmsNorm { residual: residual.ptr(), sources, weight, normed: normed.ptr(), epsilon: 0.0 }, false),
-            residual,
-            normed,
+            residual: Buffer::zeroed(stream, tokens * geometry.hidden)?,
+            sampled_residual: Buffer::zeroed(stream, limits.max_seqs * geometry.hidden)?,
+            normed: Buffer::zeroed(stream, tokens * geometry.hidden)?,
+            live: Live::NONE,
             rows: RowKernels::new(stream.device(), spec)?,
             products: Products::new(stream.device(), spec)?,
             attention,
@@ -87,6 +100,7 @@ impl Pass {
     }
 
     pub fn embed(&mut self, stream: &Stream, table: &CudaLinear, last_tokens: DevicePtr<u32>) -> Result<()> {
+        self.live = Live { tokens: self.shape.tokens, residual: self.residual.ptr(), ..Live::NONE };
         let (arrays, geometry) = (self.arrays(), &self.geometry);
         let parameters = BeginStep {
             rows: arrays.rows,
@@ -111,15 +125,15 @@ impl Pass {
             Activation::Identity => Output::Values(self.projected.ptr()),
             Activation::GatedSilu => Output::Gated { values: self.branch.ptr(), scratch: self.projected.ptr() },
         };
-        self.project_normed(stream, linear, self.shape.tokens, output)
+        self.live.branch = self.branch.ptr();
+        self.project_normed(stream, linear, output)
     }
 
-    pub fn attend(&self, stream: &Stream, attention: &Attention<Buffer<f32>>) -> Result<()> {
+    pub fn attend(&mut self, stream: &Stream, attention: &Attention<Buffer<f32>>) -> Result<()> {
         let arrays = self.arrays();
         let step = AttentionStep {
-            rows: arrays.rows,
-            tokens: self.shape.tokens,
-            decodes: self.shape.decodes,
+            parts: arrays.parts,
+            part_count: self.shape.parts,
             tiles: arrays.tiles,
             tile_count: self.shape.tiles,
             page_tables: self.page_tables.ptr(),
@@ -130,9 +144,44 @@ impl Pass {
         };
         let head_norms =
             attention.head_norms.as_ref().map(|[query, key]| ([query.weight.ptr(), key.weight.ptr()], query.epsilon));
-        let layer = AttentionLayer { cache: self.cache[attention.layer].ptr(), head_norms, window: attention.window };
+        let only_last_tokens = !self.shape.is_decode() && attention.layer + 1 == self.geometry.layers;
+        let layer = AttentionLayer {
+            cache: self.cache[attention.layer].ptr(),
+            head_norms,
+            window: attention.window,
+            only_last_tokens,
+        };
         // SAFETY: see the type; a step's grants cover its tokens.
-        Ok(unsafe { self.attention.run(stream, step, layer) }?)
+        unsafe { self.attention.run(stream, step, layer) }?;
+        if only_last_tokens { self.keep_sampled_rows(stream) } else { Ok(()) }
+    }
+
+    fn keep_sampled_rows(&mut self, stream: &Stream) -> Result<()> {
+        let (all, sources) = (self.live, self.arrays().sources);
+        self.live = Live {
+            tokens: self.shape.samples,
+            residual: self.sampled_residual.ptr(),
+            branch: self.projected.ptr(),
+            ..all
+        };
+        for (from, to, row_bytes) in [
+            (all.residual.cast(), self.live.residual.cast(), self.geometry.hidden * size_of::<f32>()),
+            (
+                all.branch.cast(),
+                self.live.branch.cast(),
+                self.geometry.query_heads() * self.geometry.head_dim * size_of::<u16>(),
+            ),
+        ] {
+            // SAFETY: see the type.
+            unsafe {
+                self.rows.gather_rows(
+                    stream,
+                    self.live.tokens,
+                    GatherRows { from, sources, to, row_bytes: row_bytes as u64 },
+                )
+            }?;
+        }
+        Ok(())
     }
 
     /// Only rank 0 keeps the old residual, so that summing the ranks' residuals in place gives the new one.
@@ -143,60 +192,46 @@ impl Pass {
         linear: &CudaLinear,
         norm: &Norm<Buffer<f32>>,
     ) -> Result<()> {
-        let (tokens, alone) = (self.shape.tokens, collectives.n_ranks() == 1);
+        let Live { tokens, residual, branch, .. } = self.live;
+        let alone = collectives.n_ranks() == 1;
         // Values that still lack their scale could overflow f16.
-        let folds = alone && tokens <= FEW_TOKENS && self.geometry.dtype == DType::Bf16;
+        let folds = alone && tokens <= self.products.fused_tokens() && self.geometry.dtype == DType::Bf16;
         let fold = folds.then_some(FoldedNorm { weight: norm.weight.ptr(), normed: self.normed.ptr() });
-        let input = Input { rows: self.branch.ptr(), tokens, folded_epsilon: None };
-        let output = Output::Sums { sums: self.residual.ptr(), add: collectives.rank() == 0, fold };
+        let input = Input { rows: branch, tokens, folded_epsilon: None };
+        let output = Output::Sums { sums: residual, add: collectives.rank() == 0, fold };
         // SAFETY: see the type.
         unsafe { self.products.run(stream, &linear.matrix, input, output) }?;
-        if folds {
-            self.set_norm(norm, true);
-            return Ok(());
-        }
-        self.reduce_and_norm(stream, collectives, norm, alone)
+        self.live.folded_epsilon = folds.then_some(norm.epsilon);
+        if folds { Ok(()) } else { self.reduce_and_norm(stream, collectives, norm, alone) }
     }
 
-    /// Sums the residual over the ranks, and norms it in a kernel that is `dependent` on the one before.
+    /// Sums the residual over the ranks, and norms it in a kernel that may be `dependent` on the one before.
     pub fn reduce_and_norm(
-        &mut self,
+        &self,
         stream: &Stream,
         collectives: &dyn DeviceCollectives,
         norm: &Norm<Buffer<f32>>,
         dependent: bool,
     ) -> Result<()> {
-        if collectives.n_ranks() > 1 {
+        let Live { tokens, residual, .. } = self.live;
+        if collectives.n_ranks() > 1 && tokens > 0 {
             // SAFETY: see the type.
-            unsafe { collectives.sum(stream, self.residual.ptr(), self.shape.tokens * self.geometry.hidden) }?;
+            unsafe { collectives.sum(stream, residual, tokens * self.geometry.hidden) }?;
         }
-        self.set_norm(norm, false);
+        let parameters =
+            RmsNorm { residual, weight: norm.weight.ptr(), normed: self.normed.ptr(), epsilon: norm.epsilon };
         // SAFETY: see the type.
-        Ok(unsafe { self.rows.rms_norm(stream, self.shape.tokens, dependent, self.norm.0) }?)
+        Ok(unsafe { self.rows.rms_norm(stream, tokens, dependent, parameters) }?)
     }
 
     pub fn project_logits(&mut self, stream: &Stream, head: &CudaLinear) -> Result<()> {
-        if self.shape.samples == 0 {
-            return Ok(());
-        }
-        if !self.shape.is_decode() {
-            // Norming the sampled rows again also gathers them.
-            self.norm.1 = false;
-            let gather = RmsNorm { sources: self.arrays().sources, ..self.norm.0 };
-            // SAFETY: see the type.
-            unsafe { self.rows.rms_norm(stream, self.shape.samples, true, gather) }?;
-        }
-        let output = Output::Sums { sums: self.logits.ptr(), add: false, fold: None };
-        self.project_normed(stream, head, self.shape.samples, output)
+        assert_eq!(self.live.tokens, self.shape.samples, "the last layer has not attended");
+        self.project_normed(stream, head, Output::Sums { sums: self.logits.ptr(), add: false, fold: None })
     }
 
-    fn set_norm(&mut self, norm: &Norm<Buffer<f32>>, folded: bool) {
-        self.norm = (RmsNorm { weight: norm.weight.ptr(), epsilon: norm.epsilon, ..self.norm.0 }, folded);
-    }
-
-    fn project_normed(&mut self, stream: &Stream, linear: &CudaLinear, tokens: usize, output: Output) -> Result<()> {
-        let (norm, folded) = self.norm;
-        let input = Input { rows: self.normed.ptr(), tokens, folded_epsilon: folded.then_some(norm.epsilon) };
+    fn project_normed(&mut self, stream: &Stream, linear: &CudaLinear, output: Output) -> Result<()> {
+        let input =
+            Input { rows: self.normed.ptr(), tokens: self.live.tokens, folded_epsilon: self.live.folded_epsilon };
         // SAFETY: see the type.
         Ok(unsafe { self.products.run(stream, &linear.matrix, input, output) }?)
     }

@@ -1,11 +1,11 @@
 //! `rankwise bench engine`: whole requests through the library, on random prompts.
 
 use std::io::Write;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::sync::mpsc;
 use std::time::Instant;
 
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use rankwise::Token;
@@ -21,6 +21,8 @@ enum Figure {
     OutputRate,
     PromptRate,
     Milliseconds,
+    /// The time between tokens, once the last request has its first.
+    StepTime,
 }
 
 #[derive(Clone, Copy)]
@@ -34,7 +36,7 @@ enum Sampling {
 #[derive(Clone, Copy)]
 struct Workload(&'static str, [usize; 3], Sampling, usize, Figure);
 
-use Figure::{Milliseconds, OutputRate, PromptRate};
+use Figure::{Milliseconds, OutputRate, PromptRate, StepTime};
 use Sampling::{Greedy, Sampled};
 
 const GPU_WORKLOADS: [Workload; 10] = [
@@ -59,8 +61,12 @@ const CPU_WORKLOADS: [Workload; 3] = [
 /// Time the engine on standard workloads; `ready` is the time from the start to a first token
 #[derive(Args)]
 pub struct Engine {
-    /// The workloads to run [default: the first ten on a GPU, the last three on the CPU]
-    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = workload_by_name())]
+    /// The workloads to run [default: all those of the device]
+    ///
+    /// On a GPU: single, single-sampled, single-long, batch-8, batch-64, short, long, first-token-128,
+    /// first-token-2048 and first-token-8192. On the CPU: prefill-512, decode-1 and decode-16. Also step-BxC, the
+    /// time of one decode step of B sequences after prompts of C tokens.
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = workload_by_name)]
     workload: Vec<Workload>,
 
     /// Print a line of JSON for each figure
@@ -71,10 +77,14 @@ pub struct Engine {
     model: ModelOptions,
 }
 
-fn workload_by_name() -> impl TypedValueParser<Value = Workload> {
-    let all = || GPU_WORKLOADS.into_iter().chain(CPU_WORKLOADS);
-    PossibleValuesParser::new(all().map(|workload| workload.0))
-        .try_map(move |name| all().find(|workload| workload.0 == name).ok_or("no such workload"))
+fn workload_by_name(name: &str) -> Result<Workload, &'static str> {
+    let step = || {
+        let (batch, context) = name.strip_prefix("step-")?.split_once('x')?;
+        let (batch, context): (NonZeroU16, NonZeroU32) = (batch.parse().ok()?, context.parse().ok()?);
+        Some(Workload(name.to_owned().leak(), [batch.get().into(), context.get() as usize, 64], Sampled, 1, StepTime))
+    };
+    let standard = GPU_WORKLOADS.into_iter().chain(CPU_WORKLOADS).find(|workload| workload.0 == name);
+    standard.or_else(step).ok_or("no such workload; --help lists them")
 }
 
 impl Engine {
@@ -100,15 +110,16 @@ impl Engine {
                 continue;
             }
             // One short run first, untimed, so that no figure includes loading a library's kernels.
-            time(runtime, [requests.min(8), prompt, output.min(4)], sampling, &mut random)?;
+            time(runtime, [requests.min(8), prompt.min(8192), output.min(4)], sampling, &mut random)?;
             let mut times =
                 (0..runs).map(|_| time(runtime, sizes, sampling, &mut random)).collect::<Result<Vec<_>, _>>()?;
-            times.sort_by(f64::total_cmp);
-            let seconds = times[runs / 2];
+            times.sort_by(|a, b| a.0.total_cmp(&b.0));
+            let (seconds, decoding) = times[runs / 2];
             match figure {
                 OutputRate => self.print(name, (requests * output) as f64 / seconds, "tokens/s"),
                 PromptRate => self.print(name, (requests * prompt) as f64 / seconds, "tokens/s"),
                 Milliseconds => self.print(name, seconds * 1e3, "ms"),
+                StepTime => self.print(name, decoding * 1e3 / (output - 1) as f64, "ms"),
             }?;
         }
         Ok(Status::SUCCESS)
@@ -117,18 +128,18 @@ impl Engine {
     fn print(&self, workload: &str, value: f64, unit: &str) -> std::io::Result<()> {
         match self.json {
             true => writeln!(std::io::stdout(), "{}", json!({"workload": workload, "value": value, "unit": unit})),
-            false => writeln!(std::io::stdout(), "{workload:17} {value:10.2} {unit}"),
+            false => writeln!(std::io::stdout(), "{workload:17} {value:10.3} {unit}"),
         }
     }
 }
 
-/// The seconds from submitting all the requests to the end of the last answer.
+/// The seconds from submitting all the requests to the end of the last answer, and those from its first token.
 fn time(
     runtime: &LlmInferenceRuntime,
     [requests, prompt, output]: [usize; 3],
     sampling: Sampling,
     random: &mut StdRng,
-) -> anyhow::Result<f64> {
+) -> anyhow::Result<(f64, f64)> {
     let (temperature, top_k, top_p) = match sampling {
         Greedy => (0.0, 0, 1.0),
         Sampled => (0.8, 50, 0.9),
@@ -161,8 +172,11 @@ fn time(
         })?;
     }
     drop(sender);
+    let mut decoding = 0.0;
     for outcome in outcomes {
-        anyhow::ensure!(outcome?.token_ids.len() == output, "an answer ended early");
+        let response = outcome?;
+        anyhow::ensure!(response.token_ids.len() == output, "an answer ended early");
+        decoding = (response.time_to_last_token - response.time_to_first_token).as_secs_f64();
     }
-    Ok(started.elapsed().as_secs_f64())
+    Ok((started.elapsed().as_secs_f64(), decoding))
 }

@@ -49,8 +49,6 @@ DEVICE u32 warp_prefix_sum(u32 value) {
     return value;
 }
 
-DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
-
 // The block's shared memory. Passing the address through a reduction makes the assembler keep it in a register, where
 // it would otherwise derive it from a slow special register at each use.
 extern __shared__ __align__(16) u8 shared_bytes[];
@@ -91,53 +89,31 @@ DEVICE u32 load_acquire(const u32* word) {
 }
 
 #if TEAM_CLUSTER
-DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
-
 // Counts the bytes that other blocks send to this one, so that neither side needs a fence.
-struct Mailbox {
-    u64 barrier;
-
-    DEVICE void open(u32 senders) {
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(senders) : "memory");
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    }
-
+struct Mailbox : Barrier {
     // Each sender says, once for each delivery, how much it sends to block `rank`.
     DEVICE void announce(u32 rank, u32 bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(remote(this, rank)), "r"(bytes)
+        asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(cluster_address(this, rank)), "r"(bytes)
                      : "memory");
     }
 
     DEVICE void send(u32 rank, void* place, uint4 data) {
         asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
-                     ::"r"(remote(place, rank)), "r"(data.x), "r"(data.y), "r"(data.z), "r"(data.w),
-                     "r"(remote(this, rank)) : "memory");
+                     ::"r"(cluster_address(place, rank)), "r"(data.x), "r"(data.y), "r"(data.z), "r"(data.w),
+                     "r"(cluster_address(this, rank)) : "memory");
     }
 
     DEVICE void send(u32 rank, void* place, u64 data) {
         asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
-                     ::"r"(remote(place, rank)), "l"(data), "r"(remote(this, rank)) : "memory");
+                     ::"r"(cluster_address(place, rank)), "l"(data), "r"(cluster_address(this, rank)) : "memory");
     }
 
     DEVICE void add(u32 rank, u32* place, u32 amount) {
         asm volatile("red.async.relaxed.cluster.shared::cluster.mbarrier::complete_tx::bytes.add.u32 [%0], %1, [%2];"
-                     ::"r"(remote(place, rank)), "r"(amount), "r"(remote(this, rank)) : "memory");
+                     ::"r"(cluster_address(place, rank)), "r"(amount), "r"(cluster_address(this, rank)) : "memory");
     }
 
     // Waits until it has filled once more than `deliveries` times.
-    DEVICE void wait(u32 deliveries) {
-        u32 full;
-        do {
-            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                         : "=r"(full) : "r"(shared_address(this)), "r"(deliveries % 2) : "memory");
-        } while (!full);
-    }
-
-    DEVICE static u32 remote(const void* mine, u32 rank) {
-        u32 theirs;
-        asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(shared_address(mine)), "r"(rank));
-        return theirs;
-    }
+    DEVICE void wait(u32 deliveries) { Barrier::wait(deliveries % 2); }
 };
 #endif

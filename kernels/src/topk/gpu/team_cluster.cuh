@@ -12,7 +12,7 @@ struct Team : Blocks {
     DEVICE void begin_radix(bool filtered) { deliveries = rank() != 0 || filtered; }
 
     DEVICE void begin_filter(Shared& block) {
-        if (threadIdx.x == 0) block.mailbox.open(rank() == 0 ? size() - 1 : 1);
+        if (threadIdx.x == 0) block.mailbox.init(rank() == 0 ? size() - 1 : 1);
         __syncwarp();
         cluster_arrive_relaxed();
     }

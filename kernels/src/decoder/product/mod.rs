@@ -1,11 +1,13 @@
-//! Products of tokens with a matrix: our fused kernel for a few tokens, cuBLASLt for more.
+//! Products of tokens with a matrix: our fused kernels while reading the matrix dominates, cuBLASLt beyond.
 
-use super::blas::{Blas, BlasShape};
-use super::{Specialization, TILES, tune};
-use crate::cuda::{Buffer, Device, DeviceLimits, DevicePtr, Kernel, Launch, Module, Result, Source, Stream};
+mod blas;
+mod hopper;
 
-/// The most tokens that the fused kernel takes.
-pub const FEW_TOKENS: usize = 16;
+use self::blas::{Blas, BlasShape};
+use self::hopper::HopperProducts;
+use super::{Specialization, TILES, WARPGROUP, has_warpgroups};
+use crate::cuda::{Buffer, Device, DeviceLimits, DevicePtr, Kernel, Launch, Module, Result, Source, Stream, Target};
+
 /// A gated matrix alternates this many gate rows with as many up rows.
 pub const GATE_GROUP: usize = 8;
 
@@ -14,8 +16,21 @@ const TILE_ROWS: usize = 16;
 const CHUNK_COLUMNS: usize = 64;
 const MOST_STAGES: usize = 8;
 
-pub(super) fn source(spec: Specialization) -> Source {
-    spec.source("product", &[TILES, include_str!("product.cu")]).define("HIDDEN", spec.hidden)
+/// The most tokens that the fused kernel of every GPU takes, and that Hopper's does.
+const FEW_TOKENS: usize = 16;
+const HOPPER_TOKENS: usize = 128;
+
+pub(super) fn source(spec: Specialization, target: Target) -> Source {
+    const FILES: [&str; 7] = [
+        TILES,
+        include_str!("finish.cuh"),
+        include_str!("few.cu"),
+        WARPGROUP,
+        include_str!("boxes.cuh"),
+        include_str!("split.cu"),
+        include_str!("gated.cu"),
+    ];
+    spec.source("product", if has_warpgroups(target) { &FILES } else { &FILES[..3] }).define("HIDDEN", spec.hidden)
 }
 
 /// A row-major matrix on the device. Both of its sizes are multiples of 8.
@@ -46,7 +61,7 @@ pub struct Input {
     pub folded_epsilon: Option<f32>,
 }
 
-/// An RMS norm that one product starts and the next finishes, for at most [`FEW_TOKENS`] tokens.
+/// An RMS norm that one product starts and the next finishes, for at most [`Products::fused_tokens`] tokens.
 #[derive(Clone, Copy)]
 pub struct FoldedNorm {
     /// The norm's weight.
@@ -89,7 +104,7 @@ enum OutputKind {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct ProductParameters {
+struct Parameters {
     weights: DevicePtr<u16>,
     bias: DevicePtr<f32>,
     input: DevicePtr<u16>,
@@ -119,6 +134,7 @@ pub struct Products {
     up_to_8: Kernel,
     up_to_16: Kernel,
     gate: Kernel,
+    hopper: Option<HopperProducts>,
     squares: Buffer<f32>,
     blas: Blas,
     limits: DeviceLimits,
@@ -127,15 +143,24 @@ pub struct Products {
 impl Products {
     /// Compiles and loads the kernels, and starts cuBLASLt.
     pub fn new(device: &Device, spec: Specialization) -> Result<Self> {
-        let module = Module::load(device, &source(spec))?;
+        let limits = device.limits().clone();
+        let module = Module::load(device, &source(spec, limits.target))?;
         Ok(Self {
-            up_to_8: module.kernel("product_8")?.favour_shared()?,
-            up_to_16: module.kernel("product_16")?.favour_shared()?,
+            up_to_8: module.kernel("few_8")?.favour_shared()?,
+            up_to_16: module.kernel("few_16")?.favour_shared()?,
             gate: module.kernel("gate")?,
-            squares: Buffer::uninitialized(device, FEW_TOKENS * spec.hidden.div_ceil(TILE_ROWS))?,
+            hopper: has_warpgroups(limits.target)
+                .then(|| HopperProducts::new(&module, limits.multiprocessors))
+                .transpose()?,
+            squares: Buffer::uninitialized(device, HOPPER_TOKENS * spec.hidden.div_ceil(TILE_ROWS))?,
             blas: Blas::new(device, spec.dtype)?,
-            limits: device.limits().clone(),
+            limits,
         })
+    }
+
+    /// The most tokens whose product is one kernel, which can take part in a [`FoldedNorm`].
+    pub fn fused_tokens(&self) -> usize {
+        if self.hopper.is_some() { HOPPER_TOKENS } else { FEW_TOKENS }
     }
 
     /// Queues output = input × matrixᵀ + bias.
@@ -143,29 +168,32 @@ impl Products {
     /// # Safety
     /// The arrays must have the documented sizes, and live with the matrix until the product has run.
     pub unsafe fn run(&mut self, stream: &Stream, matrix: &Matrix, input: Input, output: Output) -> Result<()> {
+        if input.tokens == 0 {
+            return Ok(());
+        }
+        let fuses = input.tokens <= self.fused_tokens();
+        assert!(fuses || (input.folded_epsilon.is_none() && !matches!(output, Output::Sums { fold: Some(_), .. })));
         // SAFETY: the caller vouches for the arrays.
         unsafe {
-            if input.tokens <= FEW_TOKENS {
-                self.run_fused(stream, matrix, input, output)
-            } else {
-                self.run_in_library(stream, matrix, input, output)
+            match (&self.hopper, output) {
+                _ if input.tokens <= FEW_TOKENS => self.run_few(stream, self.parameters(matrix, input, output)),
+                (Some(hopper), _) if fuses => hopper.split(stream, self.parameters(matrix, input, output)),
+                (Some(hopper), Output::Gated { values, .. }) if hopper.suits_gated(matrix, input.tokens) => {
+                    hopper.gated(stream, matrix, input, values)
+                }
+                _ => self.run_in_library(stream, matrix, input, output),
             }
         }
     }
 
-    unsafe fn run_fused(&self, stream: &Stream, matrix: &Matrix, input: Input, output: Output) -> Result<()> {
+    fn parameters(&self, matrix: &Matrix, input: Input, output: Output) -> Parameters {
         let (kind, output, fold) = match output {
             Output::Values(values) => (OutputKind::Values, values.cast(), None),
             Output::Gated { values, .. } => (OutputKind::Gated, values.cast(), None),
             Output::Sums { sums, add: false, fold } => (OutputKind::Sums, sums.cast(), fold),
             Output::Sums { sums, add: true, fold } => (OutputKind::AddedSums, sums.cast(), fold),
         };
-        let blocks = matrix.rows().div_ceil(TILE_ROWS);
-        let stage_bytes = WARPS * (TILE_ROWS + input.tokens) * CHUNK_COLUMNS * 2;
-        let stages = (self.ring_bytes(blocks) / stage_bytes)
-            .min(matrix.columns.div_ceil(WARPS * CHUNK_COLUMNS))
-            .clamp(1, MOST_STAGES);
-        let parameters = ProductParameters {
+        Parameters {
             weights: matrix.weights.ptr(),
             bias: matrix.bias.as_ref().map_or(DevicePtr::NULL, |(wide, _)| wide.ptr()),
             input: input.rows,
@@ -178,10 +206,19 @@ impl Products {
             tokens: input.tokens as u32,
             rows: matrix.rows() as u32,
             columns: matrix.columns as u32,
-            stages: stages as u32,
+            stages: 0,
             kind,
-        };
-        let kernel = if input.tokens <= 8 { &self.up_to_8 } else { &self.up_to_16 };
+        }
+    }
+
+    unsafe fn run_few(&self, stream: &Stream, product: Parameters) -> Result<()> {
+        let blocks = (product.rows as usize).div_ceil(TILE_ROWS);
+        let stage_bytes = WARPS * (TILE_ROWS + product.tokens as usize) * CHUNK_COLUMNS * 2;
+        let stages = (self.ring_bytes(blocks) / stage_bytes)
+            .min((product.columns as usize).div_ceil(WARPS * CHUNK_COLUMNS))
+            .clamp(1, MOST_STAGES);
+        let parameters = Parameters { stages: stages as u32, ..product };
+        let kernel = if product.tokens <= 8 { &self.up_to_8 } else { &self.up_to_16 };
         let launch = Launch::new([blocks, 1, 1], WARPS * 32).shared(stages * stage_bytes).dependent(true);
         // SAFETY: the struct mirrors the kernel's, and the caller vouches for the arrays.
         unsafe { kernel.launch(stream, launch, parameters) }
@@ -189,18 +226,15 @@ impl Products {
 
     /// The shared memory that a block may fill with weights. It leaves room for the next kernel's blocks to start.
     fn ring_bytes(&self, blocks: usize) -> usize {
-        let kib = if blocks <= self.limits.multiprocessors {
-            tune("RW_ONE", 104)
-        } else if blocks <= 2 * self.limits.multiprocessors {
-            tune("RW_TWO", 72)
-        } else {
-            tune("RW_MANY", 72)
+        let kib = match blocks.div_ceil(self.limits.multiprocessors) {
+            1 => 140,
+            2 => 72,
+            _ => 54,
         };
         (kib * 1024).min(self.limits.shared_bytes)
     }
 
     unsafe fn run_in_library(&mut self, stream: &Stream, matrix: &Matrix, input: Input, output: Output) -> Result<()> {
-        assert!(input.folded_epsilon.is_none() && !matches!(output, Output::Sums { fold: Some(_), .. }));
         let (target, wide, add) = match output {
             Output::Values(values) | Output::Gated { scratch: values, .. } => (values.cast(), false, false),
             Output::Sums { sums, add, .. } => (sums.cast(), true, add),

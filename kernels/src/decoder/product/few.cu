@@ -3,33 +3,11 @@
 // A block owns 16 matrix rows, and its warps take turns along them, 64 columns at a time. Each warp streams its
 // columns through a ring of its own in shared memory, so the main loop has no block barrier. The ring is filled
 // with weights before the kernel waits for its input, which keeps memory busy while the kernel before it drains.
-//
-// The RMS norm between two products is folded into them: the first stores residual x weight and each block's sum
-// of squares, and the second scales its results.
 
 constexpr int WARPS = 8;
 constexpr int TILE_ROWS = 16;
 constexpr int CHUNK = 64;                   // columns in a stage of the ring
 constexpr int LINE = CHUNK * sizeof(T);     // a stage is 16 lines of weights, then a line for each token
-constexpr int SQUARE_PARTS = (HIDDEN + TILE_ROWS - 1) / TILE_ROWS;
-
-enum Output : u32 { VALUES, GATED, SUMS, ADDED_SUMS };
-
-struct Product {
-    const T* weights;          // [rows][columns]; when gated, 8 gate rows and 8 up rows alternate
-    const f32* bias;           // [rows], or null
-    const T* input;            // [tokens][columns]
-    const f32* input_squares;  // [tokens][SQUARE_PARTS] if the input still lacks its norm's scale, or null
-    void* output;              // T [tokens][rows], T [tokens][rows / 2], or f32 [tokens][rows]
-    const f32* norm_weight;    // [rows] to start the next norm on the sums, or null
-    T* normed;                 // [tokens][rows]
-    f32* squares;              // [tokens][SQUARE_PARTS]
-    f32 input_epsilon;
-    u32 tokens, rows, columns, stages;
-    Output kind;
-};
-
-DEVICE f32 gated_silu(f32 gate, f32 up) { return __fdividef(gate, 1.f + __expf(-gate)) * up; }
 
 // The 16-byte pieces of a line are permuted, so that a column of pieces spans all banks.
 DEVICE u32 piece_offset(int line, int piece) { return line * LINE + ((piece ^ line) & 7) * 16; }
@@ -68,25 +46,15 @@ template <int TOKEN_TILES> DEVICE void few_token_product(const Product& p) {
         fetch(ring + stage * stage_bytes + TILE_ROWS * LINE, p.input, tokens, 2 * TOKEN_TILES, chunk);
     };
 
-    // At the end, each thread finishes one row for one token.
-    const int token = threadIdx.x / TILE_ROWS, tile_row = threadIdx.x % TILE_ROWS, row = first_row + tile_row;
-    const bool finishes = token < tokens && tile_row < rows;
-    const u32 at = token * p.rows + row;
-
     for (int stage = 0; stage < min(stages, chunks); stage++) fetch_weights(stage, stage);
-    f32 addend = finishes && p.bias ? p.bias[row] : 0.f;
-    const f32 norm_weight = finishes && p.norm_weight ? p.norm_weight[row] : 0.f;
+    const Finisher<1, TILE_ROWS> finisher(p, first_row);
 
     wait_for_inputs();
     for (int stage = 0; stage < min(stages, chunks); stage++) fetch_input(stage, stage);
     commit_copies();
-    if (finishes && p.kind == ADDED_SUMS) addend += static_cast<f32*>(p.output)[at];
-    f32 squares = 0.f;
-    if (p.input_squares && token < tokens) {
-#pragma unroll
-        for (int part = 0; part < SQUARE_PARTS; part += TILE_ROWS)
-            if (part + tile_row < SQUARE_PARTS) squares += p.input_squares[token * SQUARE_PARTS + part + tile_row];
-    }
+    // At the end, each thread finishes one row for one token.
+    const u32 token = threadIdx.x / TILE_ROWS;
+    const auto inputs = finisher.load(token);
     await_copies<0>();
 
     f32 sums[TOKEN_TILES][4] = {};
@@ -126,26 +94,11 @@ template <int TOKEN_TILES> DEVICE void few_token_product(const Product& p) {
     f32 value = 0.f;
 #pragma unroll
     for (int other = 0; other < WARPS; other++) value += reinterpret_cast<f32*>(rings + other * ring_bytes)[threadIdx.x];
-    if (p.input_squares) value *= rsqrtf(warp_sum<TILE_ROWS>(squares) / HIDDEN + p.input_epsilon);
-    value = finishes ? value + addend : 0.f;
-
-    if (p.kind == VALUES) {
-        if (finishes) static_cast<T*>(p.output)[at] = narrow(value);
-    } else if (p.kind == GATED) {
-        const f32 up = __shfl_down_sync(ALL_LANES, value, 8);
-        if (finishes && tile_row < 8) static_cast<T*>(p.output)[(at + tile_row) / 2] = narrow(gated_silu(value, up));
-    } else {
-        if (finishes) static_cast<f32*>(p.output)[at] = value;
-        if (p.norm_weight) {
-            if (finishes) p.normed[at] = narrow(value * norm_weight);
-            const f32 part = warp_sum<TILE_ROWS>(value * value);
-            if (finishes && tile_row == 0) p.squares[token * SQUARE_PARTS + blockIdx.x] = part;
-        }
-    }
+    finisher.store(token, {value}, inputs);
 }
 
-KERNEL __launch_bounds__(WARPS * 32, 4) product_8(const Product p) { few_token_product<1>(p); }
-KERNEL __launch_bounds__(WARPS * 32, 4) product_16(const Product p) { few_token_product<2>(p); }
+KERNEL __launch_bounds__(WARPS * 32, 4) few_8(const Product p) { few_token_product<1>(p); }
+KERNEL __launch_bounds__(WARPS * 32, 4) few_16(const Product p) { few_token_product<2>(p); }
 
 // The gated activation after a product that cuBLASLt ran: a thread turns 8 gate and 8 up values into 8 results.
 struct Gate {

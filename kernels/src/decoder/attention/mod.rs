@@ -1,11 +1,12 @@
 //! Launches causal attention over a paged KV cache.
 
-use std::ops::Range;
+mod work;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Specialization, TILES, TokenRow, tune};
-use crate::cuda::{Buffer, DevicePtr, Kernel, Launch, Module, Result, Source, Stream};
+pub use self::work::{AttentionWork, DecodePart, QueryTile};
+use super::{Specialization, TILES, WARPGROUP, has_warpgroups};
+use crate::cuda::{Buffer, DevicePtr, Kernel, Launch, Module, Result, Source, Stream, Target};
 
 /// The tokens in a page of the cache.
 pub const PAGE_TOKENS: usize = 64;
@@ -13,70 +14,61 @@ pub const PAGE_TOKENS: usize = 64;
 const THREADS: usize = 128;
 /// The most query heads in one block of the decode kernel.
 const GROUP: usize = 16;
-/// The most blocks that share one sequence and group.
-const MOST_SPLITS: usize = 32;
+/// The positions that a block of `store_keys` takes.
+const STORED_TOKENS: usize = THREADS / 4;
 
-/// How many pages a block buffers, within the 99 KB of the smallest supported GPU.
-fn stages(head_dim: usize) -> usize {
-    match head_dim {
-        ..=64 => 4,
-        65..=128 => 2,
-        _ => 1,
+/// The sizes that a head size and a GPU lead to.
+#[derive(Clone, Copy)]
+struct Tiling {
+    /// The pages that a block of four warps buffers, within the 99 KB of the smallest supported GPU.
+    stages: usize,
+    /// The tokens that a prefill block takes, within the registers.
+    tile_tokens: usize,
+    /// The pairs of pages that Hopper's prefill kernel buffers, where it is used.
+    ring_stages: Option<usize>,
+}
+
+impl Tiling {
+    fn new(head_dim: usize, target: Target) -> Self {
+        let (stages, tile_tokens) = match head_dim {
+            ..=64 => (4, 128),
+            65..=128 => (2, 128),
+            _ => (1, 64),
+        };
+        Self { stages, tile_tokens, ring_stages: (has_warpgroups(target) && matches!(head_dim, 64 | 128)).then_some(3) }
     }
 }
 
-/// How many tokens a block of the prefill kernel takes, within the registers.
-fn tile_tokens(head_dim: usize) -> usize {
-    if head_dim <= 128 { 128 } else { 64 }
-}
-
-pub(super) fn source(spec: Specialization) -> Source {
-    spec.source(
-        "attention",
-        &[TILES, include_str!("attention.cuh"), include_str!("decode.cu"), include_str!("prefill.cu")],
-    )
-    .define("HEAD_DIM", spec.head_dim)
-    .define("PAGE", PAGE_TOKENS)
-    .define("STAGES", stages(spec.head_dim))
-    .define("TILE_TOKENS", tile_tokens(spec.head_dim))
-}
-
-/// Consecutive tokens of one sequence, at most [`PagedAttention::tile_tokens`].
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct QueryTile {
-    /// The first token's row in the step.
-    pub first_row: u32,
-    /// The number of tokens.
-    pub rows: u32,
-    /// The sequence.
-    pub slot: u32,
-    /// The first token's position.
-    pub first_position: u32,
-}
-
-impl QueryTile {
-    /// The tiles of at most `tile_tokens` that cover `positions` of one sequence, whose rows start at `first_row`.
-    pub fn cover(first_row: usize, slot: u32, positions: Range<u32>, tile_tokens: usize) -> impl Iterator<Item = Self> {
-        positions.clone().step_by(tile_tokens).map(move |first_position| Self {
-            first_row: first_row as u32 + first_position - positions.start,
-            rows: (positions.end - first_position).min(tile_tokens as u32),
-            slot,
-            first_position,
-        })
-    }
+pub(super) fn source(spec: Specialization, target: Target) -> Source {
+    const SHARED: &str = concat!(
+        include_str!("cache.cuh"),
+        include_str!("softmax.cuh"),
+        include_str!("pages.cuh"),
+        include_str!("decode.cu"),
+        include_str!("prefill.cuh")
+    );
+    let tiling = Tiling::new(spec.head_dim, target);
+    let source = match tiling.ring_stages {
+        None => spec.source("attention", &[TILES, SHARED, include_str!("prefill.cu")]),
+        Some(stages) => spec
+            .source("attention", &[TILES, SHARED, WARPGROUP, include_str!("prefill_hopper.cu")])
+            .define("RING_STAGES", stages),
+    };
+    source
+        .define("HEAD_DIM", spec.head_dim)
+        .define("PAGE", PAGE_TOKENS)
+        .define("STAGES", tiling.stages)
+        .define("TILE_TOKENS", tiling.tile_tokens)
 }
 
 /// What all the layers of a step share.
 #[derive(Clone, Copy)]
 pub struct AttentionStep {
-    /// The step's tokens. Those that are their sequence's only one come first.
-    pub rows: DevicePtr<TokenRow>,
+    /// The work on sequences that are fed one token, as [`AttentionWork`] lays it out.
+    pub parts: DevicePtr<DecodePart>,
     /// How many there are.
-    pub tokens: usize,
-    /// How many of them come first.
-    pub decodes: usize,
-    /// Tiles that cover the other rows.
+    pub part_count: usize,
+    /// The work on the other sequences.
     pub tiles: DevicePtr<QueryTile>,
     /// How many there are.
     pub tile_count: usize,
@@ -86,7 +78,7 @@ pub struct AttentionStep {
     pub table_len: usize,
     /// Each token's cosines and sines.
     pub rotations: DevicePtr<[f32; 2]>,
-    /// Each token's queries, keys and values. The kernels may overwrite them.
+    /// Each token's queries, keys and values.
     pub qkv: DevicePtr<u16>,
     /// Gets each token's results, a head for each query.
     pub output: DevicePtr<u16>,
@@ -101,6 +93,8 @@ pub struct AttentionLayer {
     pub head_norms: Option<([DevicePtr<f32>; 2], f32)>,
     /// How many positions a query sees, its own included.
     pub window: Option<usize>,
+    /// Whether only the last token of each sequence needs its result. All keys and values are stored regardless.
+    pub only_last_tokens: bool,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -115,7 +109,7 @@ struct HeadGroup {
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Parameters {
-    rows: DevicePtr<TokenRow>,
+    parts: DevicePtr<DecodePart>,
     tiles: DevicePtr<QueryTile>,
     page_tables: DevicePtr<u32>,
     rotations: DevicePtr<[f32; 2]>,
@@ -133,9 +127,7 @@ struct Parameters {
     table_len: u32,
     query_heads: u32,
     kv_heads: u32,
-    decodes: u32,
-    unsplit_pages: u32,
-    least_pages: u32,
+    only_last_tiles: u32,
 }
 
 /// The attention kernels for one layout of heads, used on one stream at a time.
@@ -146,15 +138,16 @@ pub struct PagedAttention {
     groups: Buffer<HeadGroup>,
     kv_head_of: Buffer<u32>,
     partials: Buffer<f32>,
-    /// A counter for each of the blocks that fill the device. Sequences are split only until there are that many.
     arrivals: Buffer<u32>,
+    work: AttentionWork,
+    tiling: Tiling,
     kv_heads: usize,
     head_dim: usize,
 }
 
 impl PagedAttention {
     /// Compiles and loads the kernels. `query_groups` has, for each KV head, the number of query heads that read it.
-    pub fn new(stream: &Stream, spec: Specialization, query_groups: &[usize]) -> Result<Self> {
+    pub fn new(stream: &Stream, spec: Specialization, query_groups: &[usize], max_seqs: usize) -> Result<Self> {
         let (mut groups, mut kv_head_of) = (Vec::new(), Vec::new());
         for (kv_head, &queries) in (0..).zip(query_groups) {
             groups.extend((0..queries).step_by(GROUP).map(|skipped| HeadGroup {
@@ -166,8 +159,11 @@ impl PagedAttention {
             kv_head_of.extend(std::iter::repeat_n(kv_head, queries));
         }
         let device = stream.device();
-        let module = Module::load(device, &source(spec))?;
-        let blocks = device.limits().multiprocessors * tune("RW_FILL", 2);
+        let limits = device.limits();
+        let module = Module::load(device, &source(spec, limits.target))?;
+        let tiling = Tiling::new(spec.head_dim, limits.target);
+        let work = AttentionWork::new(tiling.tile_tokens, 2 * limits.multiprocessors / groups.len());
+        let blocks = groups.len() * work.part_count(max_seqs);
         Ok(Self {
             decode: module.kernel("decode")?.favour_shared()?,
             store_keys: module.kernel("store_keys")?,
@@ -176,14 +172,16 @@ impl PagedAttention {
             kv_head_of: Buffer::from_slice(stream, &kv_head_of)?,
             partials: Buffer::uninitialized(device, blocks * GROUP * (spec.head_dim + 4))?,
             arrivals: Buffer::zeroed(stream, blocks)?,
+            work,
+            tiling,
             kv_heads: query_groups.len(),
             head_dim: spec.head_dim,
         })
     }
 
-    /// The most tokens in a [`QueryTile`].
-    pub fn tile_tokens(&self) -> usize {
-        tile_tokens(self.head_dim)
+    /// How a step's tokens are to be divided among blocks.
+    pub fn work(&self) -> AttentionWork {
+        self.work
     }
 
     /// Queues one layer's attention: norms and rotates queries and keys, stores keys and values, and attends.
@@ -195,7 +193,7 @@ impl PagedAttention {
         let query_heads = self.kv_head_of.len();
         let (head_norms, norm_epsilon) = layer.head_norms.unwrap_or(([DevicePtr::NULL; 2], 0.0));
         let parameters = Parameters {
-            rows: step.rows,
+            parts: step.parts,
             tiles: step.tiles,
             page_tables: step.page_tables,
             rotations: step.rotations,
@@ -213,21 +211,25 @@ impl PagedAttention {
             table_len: step.table_len as u32,
             query_heads: query_heads as u32,
             kv_heads: self.kv_heads as u32,
-            decodes: step.decodes as u32,
-            unsplit_pages: tune("RW_UNSPLIT", 4) as u32,
-            least_pages: tune("RW_LEAST", 2) as u32,
+            only_last_tiles: layer.only_last_tokens.into(),
         };
-        let buffers = stages(self.head_dim) * 2 * PAGE_TOKENS * (self.head_dim + 8) * 2;
-        let splits =
-            (self.arrivals.len() / (self.groups.len() * step.decodes).max(1)).clamp(1, tune("RW_SPLITS", MOST_SPLITS));
-        let heads = query_heads + 2 * self.kv_heads;
-        for (kernel, grid, shared) in [
-            (&self.decode, [self.groups.len(), step.decodes, splits], buffers),
-            (&self.store_keys, [step.tokens - step.decodes, heads.div_ceil(THREADS / 8), 1], 0),
-            (&self.prefill, [step.tile_count * query_heads, 1, 1], buffers),
+        let Tiling { stages, tile_tokens, ring_stages } = self.tiling;
+        let page_bytes = 2 * PAGE_TOKENS * self.head_dim * 2;
+        let prefill_grid = [step.tile_count * query_heads, 1, 1];
+        let prefill = match ring_stages {
+            Some(stages) => Launch::new(prefill_grid, 3 * THREADS).shared(2 * stages * page_bytes),
+            None => Launch::new(prefill_grid, THREADS).shared(stages * page_bytes),
+        };
+        // The warps' partial results reuse the buffers.
+        let decode_bytes = (stages * page_bytes).max(THREADS / 32 * GROUP * (self.head_dim + 4) * 4);
+        let stores = [step.tile_count, self.kv_heads, (tile_tokens + PAGE_TOKENS) / STORED_TOKENS];
+        for (kernel, launch) in [
+            (&self.decode, Launch::new([self.groups.len(), step.part_count, 1], THREADS).shared(decode_bytes)),
+            (&self.store_keys, Launch::new(stores, THREADS)),
+            (&self.prefill, prefill),
         ] {
             // SAFETY: the struct mirrors the kernels', and the caller vouches for the arrays.
-            unsafe { kernel.launch(stream, Launch::new(grid, THREADS).shared(shared).dependent(true), parameters) }?;
+            unsafe { kernel.launch(stream, launch.dependent(true), parameters) }?;
         }
         Ok(())
     }
