@@ -108,8 +108,8 @@ impl Network for Mpi {
 
     fn panicked(&self) {
         let _library = lock(&LIBRARY);
-        // SAFETY: the communicator is valid.
-        unsafe { ffi::MPI_Abort(self.comm, 101) };
+        // Given any other communicator, MPICH ends only this process.
+        SimpleCommunicator::world().abort(101);
     }
 }
 
