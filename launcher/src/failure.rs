@@ -2,9 +2,18 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
+
+use crate::{RankStatus, status_table};
+
+/// The exit status of a job that runs out of time, as timeout(1) has it.
+pub const TIMEOUT_STATUS: u8 = 124;
+
+/// How many ranks the report of a timeout lists.
+const LISTED_RANKS: usize = 16;
 
 /// How a job ended.
 #[derive(Debug)]
@@ -13,6 +22,39 @@ pub enum Outcome {
     Ended(u8),
     /// With a failure that the user has not been told of.
     Failed(Failure),
+    /// At its time limit.
+    OutOfTime {
+        /// The limit.
+        limit: Duration,
+        /// Where the ranks were.
+        ranks: Vec<RankStatus>,
+        /// The log folder.
+        logs: PathBuf,
+    },
+}
+
+impl Outcome {
+    /// The job's exit status.
+    pub fn status(&self) -> u8 {
+        match self {
+            Self::Ended(status) => *status,
+            Self::Failed(failure) => failure.cause.status(),
+            Self::OutOfTime { .. } => TIMEOUT_STATUS,
+        }
+    }
+
+    /// What the user must be told, if anything.
+    pub fn report(&self) -> Option<String> {
+        match self {
+            Self::Ended(_) => None,
+            Self::Failed(failure) => Some(failure.to_string()),
+            Self::OutOfTime { limit, ranks, logs } => Some(format!(
+                "the job has run past its --timeout of {limit:?}\n{}  each rank's place and stacks are in {}",
+                status_table(&ranks[..ranks.len().min(LISTED_RANKS)], "  "),
+                logs.display()
+            )),
+        }
+    }
 }
 
 /// Why a rank ends its job.
@@ -56,6 +98,11 @@ impl Cause {
             Self::Killed(signal) => 128 + signal as u8,
             Self::Panicked(_) | Self::LostPeer(_) | Self::TimedOut(_) | Self::Deserted | Self::Unfinalized => 1,
         }
+    }
+
+    /// Whether running the job again may help. It does not with wrong usage or a program that cannot be run.
+    pub(crate) fn is_crash(&self) -> bool {
+        !matches!(self, Self::Error { status: 2.., .. } | Self::Finished(_))
     }
 
     pub(crate) fn is_lost_peer(&self) -> bool {
@@ -108,8 +155,10 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rank, host, cause, last_lines, log } = self;
         match cause {
-            Cause::Error { message, .. } => write!(f, "rank {rank}: {message}"),
-            Cause::LostPeer(message) | Cause::TimedOut(message) => write!(f, "{message} (reported by rank {rank})"),
+            Cause::Error { message, .. } => write!(f, "rank {rank} on {host}: {message}"),
+            Cause::LostPeer(message) | Cause::TimedOut(message) => {
+                write!(f, "{message} (reported by rank {rank} on {host})")
+            }
             _ => {
                 writeln!(f, "rank {rank} on {host} {cause}")?;
                 last_lines.iter().try_for_each(|line| writeln!(f, "  | {line}"))?;

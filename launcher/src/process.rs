@@ -12,6 +12,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
 use nix::unistd::Pid;
 
+use crate::Error;
+use crate::error::During;
+
 /// The children of this process, zombies included.
 pub fn children() -> Vec<Pid> {
     // There are usually none, which spares the walk through /proc.
@@ -24,10 +27,33 @@ pub fn children() -> Vec<Pid> {
 }
 
 fn parent_of(pid: Pid) -> Option<Pid> {
+    stat_field(pid, 1)?.parse().ok().map(Pid::from_raw)
+}
+
+/// The letter that `ps` shows for the state of a process or a thread.
+pub fn state_of(pid: Pid) -> Option<char> {
+    stat_field(pid, 0)?.chars().next()
+}
+
+fn stat_field(pid: Pid, index: usize) -> Option<String> {
     // The file reads "pid (name) state parent ...", and a name may hold any byte.
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-    fields.split_whitespace().nth(1)?.parse().ok().map(Pid::from_raw)
+    fields.split_whitespace().nth(index).map(Into::into)
+}
+
+/// The ids and names of a process's threads.
+pub fn threads_of(pid: Pid) -> Vec<(Pid, String)> {
+    let describe = |task: fs::DirEntry| {
+        let name = fs::read(task.path().join("comm")).ok()?;
+        Some((Pid::from_raw(task.file_name().to_str()?.parse().ok()?), String::from_utf8_lossy(&name).trim().into()))
+    };
+    fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten().filter_map(describe).collect()
+}
+
+/// Starts a thread that nobody waits for.
+pub fn start_thread(run: impl FnOnce() + Send + 'static) -> Result<(), Error> {
+    std::thread::Builder::new().spawn(run).map(drop).during("start a thread")
 }
 
 /// Kills and reaps everything below this subreaper, but for the children in `spared`.

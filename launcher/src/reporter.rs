@@ -1,32 +1,36 @@
-//! A rank's line to its agent, for log lines and for the reason it fails: JSON lines on an inherited pipe.
+//! A rank's line to its agent, for log lines, its status and the reason it fails: JSON lines on a socket.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Cause;
+use crate::status::{self, Question};
+use crate::{Cause, Progress};
 
-/// Holds `DESCRIPTOR:INODE`. The inode tells the pipe from an unrelated file of the same number, in a process that
+/// Holds `DESCRIPTOR:INODE`. The inode tells the socket from an unrelated file of the same number, in a process that
 /// has inherited the variable but not the descriptor.
 pub(crate) const VARIABLE: &str = "RANKWISE_REPORT";
 
 /// Even with every character escaped, a note of this many fits in one line of the agent's.
-const MAX_LOG_CHARS: usize = 100_000;
+pub(crate) const MAX_LOG_CHARS: usize = 100_000;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Note {
     Log(String),
     End(Cause),
+    /// The rank answers a [`Question`] that is written to the socket.
+    Listening,
+    Answer(Question, Progress),
 }
 
-/// The value of [`VARIABLE`] for a rank that inherits `pipe`.
-pub(crate) fn address(pipe: BorrowedFd) -> nix::Result<String> {
-    Ok(format!("{}:{}", pipe.as_raw_fd(), nix::sys::stat::fstat(pipe)?.st_ino))
+/// The value of [`VARIABLE`] for a rank that inherits `socket`.
+pub(crate) fn address(socket: BorrowedFd) -> nix::Result<String> {
+    Ok(format!("{}:{}", socket.as_raw_fd(), nix::sys::stat::fstat(socket)?.st_ino))
 }
 
 /// Lets a rank write to its log and say why it ends the job, whatever its standard streams lead to.
@@ -47,9 +51,9 @@ impl Reporter {
         if std::fs::metadata(format!("/proc/self/fd/{fd}")).ok()?.ino() != inode.parse::<u64>().ok()? {
             return None;
         }
-        // SAFETY: the descriptor is the agent's pipe, which nothing in this process owns or closes.
-        let pipe = unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned().ok()?;
-        Some(Self(Mutex::new(pipe.into())))
+        // SAFETY: the descriptor is the agent's socket, which nothing in this process owns or closes.
+        let socket = unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned().ok()?;
+        Some(Self(Mutex::new(socket.into())))
     }
 
     /// Adds lines to the rank's log, and not to the console. Text past 100,000 characters is dropped.
@@ -63,9 +67,22 @@ impl Reporter {
         self.send(&Note::End(cause));
     }
 
+    /// Starts a thread that tells `rankwise status` what `progress` returns, and the stacks of the other threads.
+    pub fn answer_status(&'static self, progress: fn() -> Progress) {
+        let Ok(socket) = self.0.lock().unwrap_or_else(PoisonError::into_inner).try_clone() else { return };
+        status::start_answering(move || {
+            self.send(&Note::Listening);
+            let lines = BufReader::new(socket).lines().map_while(Result::ok);
+            for question in lines.filter_map(|line| serde_json::from_str::<Question>(&line).ok()) {
+                let progress = question.put_to(progress);
+                self.send(&Note::Answer(question, progress));
+            }
+        });
+    }
+
     fn send(&self, note: &Note) {
         let line = serde_json::to_string(note).expect("notes are plain data") + "\n";
-        // The pipe breaks only when the agent dies, and then so does this process.
+        // The socket breaks only when the agent dies, and then so does this process.
         let _ = self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(line.as_bytes());
     }
 }

@@ -1,39 +1,93 @@
-//! The messages between the launcher and an agent. A frame is a little-endian `u32` length, then postcard.
+//! The messages between the launcher and an agent.
+//!
+//! The agent first writes a line with its version. After that a frame is a little-endian `u32` length, postcard, and
+//! a newline, without which `srun` would hold it back.
 
 use std::ffi::OsString;
 use std::io::{self, Read};
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Cause;
+use crate::network::Network;
+use crate::status::Question;
+use crate::{Cause, RankStatus};
 
 /// Larger than any command line with its environment, and than any block of output.
 const MAX_FRAME: usize = 64 << 20;
+
+/// Starts the agent's first line in every release.
+pub const GREETING: &str = "rankwise-agent ";
+
+/// Ends that line. The protocol's number goes up with any change to the messages.
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
+
+/// How often each end of a remote stream shows that it is alive, when the other waits `patience` for that.
+pub fn beat_interval(patience: Duration) -> Duration {
+    (patience / 4).min(Duration::from_secs(1))
+}
 
 /// One node's part of a job.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Assignment {
     pub job_id: String,
-    pub program: OsString,
+    /// How many times the job has been restarted.
+    pub attempt: usize,
+    /// `None` means the agent's own executable.
+    pub program: Option<OsString>,
     pub args: Vec<OsString>,
-    pub env: Vec<(OsString, OsString)>,
+    pub surroundings: Surroundings,
     pub n_ranks: usize,
+    pub n_nodes: usize,
     /// The node's number in the job.
     pub node: usize,
     /// The ranks that it runs.
     pub ranks: Range<usize>,
-    /// Descriptors that the agent has inherited, to be rank 0's standard input, output and error.
-    pub leader_streams: [Option<RawFd>; 3],
+    /// Rank 0's standard input, output and error.
+    pub leader_streams: [Stream; 3],
+    /// The ranks' soft limit on open files, where the agent has inherited the launcher's raised one.
+    pub file_limit: Option<u64>,
+}
+
+/// What an agent sets up for itself and its ranks.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Surroundings {
+    /// Later values replace earlier ones.
+    pub env: Vec<(OsString, OsString)>,
+    pub directory: Option<OsString>,
+    pub gpus: Option<Vec<usize>>,
+    /// On a remote node, how long the launcher may be silent.
+    pub patience: Option<Duration>,
+}
+
+/// Where one of a rank's standard streams leads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    /// Input is empty, and output goes to the launcher in whole lines.
+    Usual,
+    /// To a descriptor that the agent has inherited.
+    Inherited(RawFd),
+    /// To or from the launcher, as the bytes come.
+    Relayed,
 }
 
 /// From the launcher to an agent. Closing the stream is the order to end everything.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// Always the first order.
-    Start(Assignment),
+    /// The first order but for beats.
+    Prepare(Box<Assignment>),
+    /// Starts the ranks. Without `master`, the node is the only one.
+    Start { master: Option<SocketAddr> },
+    /// Bytes for rank 0's relayed input. None at all are its end.
+    Input(Vec<u8>),
+    /// Asks where the ranks are.
+    Ask(Question),
+    /// The launcher is alive.
+    Beat,
     /// The answer to a rank's PMI-1 request.
     Pmi { rank: usize, reply: String },
     /// Sends a signal to the process groups of some ranks.
@@ -56,6 +110,13 @@ pub enum Source {
 /// From an agent to the launcher. A rank's output always precedes the news of its end.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
+    /// The ranks can start. The port is held for the job.
+    Ready {
+        port: u16,
+        networks: Vec<Network>,
+    },
+    /// They cannot, for this reason.
+    Refused(String),
     Started {
         rank: usize,
         pid: i32,
@@ -83,6 +144,23 @@ pub enum Event {
     Interrupted {
         signal: i32,
     },
+    /// Rank 0 has been given all input so far.
+    WantsInput,
+    Status(Question, Box<RankStatus>),
+    /// The agent is alive.
+    Beat,
+    /// The last event: nothing runs on the node any more.
+    Done {
+        /// Whether that is because the stream of orders has closed.
+        was_ordered: bool,
+    },
+}
+
+/// `message` as one frame.
+pub fn frame(message: &impl Serialize) -> Vec<u8> {
+    let mut frame = Vec::new();
+    encode(message, &mut frame);
+    frame
 }
 
 /// Appends `message` to `stream` as one frame.
@@ -92,6 +170,7 @@ pub fn encode(message: &impl Serialize, stream: &mut Vec<u8>) {
     postcard::to_io(message, &mut *stream).expect("messages are plain data");
     let length = (stream.len() - start - 4) as u32;
     stream[start..start + 4].copy_from_slice(&length.to_le_bytes());
+    stream.push(b'\n');
 }
 
 /// Cuts a stream into messages.
@@ -115,9 +194,21 @@ impl Inbox {
         if length > MAX_FRAME {
             return Err(io::Error::other("the stream is not in the launcher's protocol"));
         }
-        let Some(frame) = rest.get(..length) else { return Ok(None) };
-        self.taken += 4 + length;
+        let Some(frame) = rest.get(..=length) else { return Ok(None) };
+        self.taken += 4 + frame.len();
         postcard::from_bytes(frame).map(Some).map_err(io::Error::other)
+    }
+
+    /// The agent's version, once it has arrived. What a login script has printed before it is dropped.
+    pub fn take_greeting(&mut self) -> Option<String> {
+        loop {
+            let rest = &self.bytes[self.taken..];
+            let line = &rest[..rest.iter().position(|&byte| byte == b'\n')?];
+            self.taken += line.len() + 1;
+            if let Some(version) = line.strip_prefix(GREETING.as_bytes()) {
+                return Some(String::from_utf8_lossy(version).into_owned());
+            }
+        }
     }
 
     /// Waits for the next message of a blocking stream. `None` when it has closed.

@@ -1,9 +1,10 @@
-//! Where `tracing` lines and panics go: to the console, and in a launched rank to its log.
+//! Where `tracing` lines and panics go: to the console, and in a rank to its log.
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io::{self, Write};
 
-use rankwise_launcher::{Cause, Reporter};
+use rankwise::comm::Starter;
+use rankwise_launcher::{Cause, OwnLog, Reporter};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -23,13 +24,14 @@ pub fn init(level: Option<LevelFilter>) {
             .with_writer(io::stderr)
             .with_filter(ours(level.unwrap_or(LevelFilter::WARN)))
     });
-    let log = launcher.map(|launcher| {
-        let layer = tracing_subscriber::fmt::layer().without_time().with_writer(move || LogWriter(launcher));
+    let is_rank = launcher.is_some() || Starter::detect().is_ok_and(|starter| starter.is_some());
+    let log = is_rank.then(|| {
+        let layer = tracing_subscriber::fmt::layer().without_time().with_writer(|| LogWriter);
         layer.with_filter(ours(level.unwrap_or(LevelFilter::INFO)))
     });
     tracing_subscriber::registry().with(console).with(log).init();
-    if let Some(launcher) = launcher {
-        end_job_on_panic(launcher);
+    if is_rank {
+        record_panics();
     }
 }
 
@@ -38,24 +40,37 @@ fn ours(level: LevelFilter) -> Targets {
     Targets::new().with_target("rankwise", level).with_default(level.min(LevelFilter::WARN))
 }
 
-/// A panic on any thread ends the job, as the other ranks could otherwise wait for that thread for ever.
-fn end_job_on_panic(launcher: &'static Reporter) {
+/// Under our launcher a panic on any thread ends the job, as the other ranks could otherwise wait for that thread for
+/// ever.
+fn record_panics() {
+    let print = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         let backtrace = Backtrace::capture();
         if backtrace.status() == BacktraceStatus::Captured {
-            launcher.log(&backtrace.to_string());
+            log(&backtrace.to_string());
         }
         let place = panic.location().map(|place| format!(" ({place})")).unwrap_or_default();
-        launcher.end_job(Cause::Panicked(format!("{}{place}", panic.payload_as_str().unwrap_or("no message"))));
+        let cause = Cause::Panicked(format!("{}{place}", panic.payload_as_str().unwrap_or("no message")));
+        match Reporter::get() {
+            Some(launcher) => launcher.end_job(cause),
+            None => {
+                OwnLog::end(&cause);
+                print(panic);
+            }
+        }
     }));
 }
 
+fn log(text: &str) {
+    Reporter::get().map_or_else(|| OwnLog::log(text), |launcher| launcher.log(text));
+}
+
 /// Gets each formatted event in one write.
-struct LogWriter(&'static Reporter);
+struct LogWriter;
 
 impl Write for LogWriter {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
-        self.0.log(&String::from_utf8_lossy(event));
+        log(&String::from_utf8_lossy(event));
         Ok(event.len())
     }
 

@@ -1,12 +1,16 @@
 //! The command line: one file per subcommand, each of which parses, calls the library and prints.
 
 mod bench;
+mod doctor;
 mod exit;
 mod generate;
+mod hosts;
 mod launch;
 mod logging;
+mod logs;
 mod model;
 mod ranks;
+mod status;
 
 use std::ffi::OsString;
 
@@ -30,22 +34,30 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Generate(Box<generate::Generate>),
-    Launch(launch::Launch),
+    Launch(Box<launch::Launch>),
+    Logs(logs::Logs),
+    Status(status::ShowStatus),
+    Doctor(Box<doctor::Doctor>),
     #[command(subcommand)]
     Bench(Box<bench::Bench>),
-    #[command(name = rankwise_launcher::AGENT_SUBCOMMAND, hide = true)]
-    NodeAgent,
 }
 
 /// Runs this process's command line, and reports its error if it has one.
 pub fn main() -> Status {
-    let Cli { command, log_level } = parse(std::env::args_os().collect()).unwrap_or_else(|error| error.exit());
+    let args: Vec<_> = std::env::args_os().collect();
+    // An agent is on every job's critical path, and needs neither the parser nor logging.
+    if args.len() == 2 && args[1] == rankwise_launcher::AGENT_SUBCOMMAND {
+        return rankwise_launcher::run_agent().map_or_else(|error| exit::report(&error.into()), |()| Status::SUCCESS);
+    }
+    let Cli { command, log_level } = parse(args).unwrap_or_else(|error| error.exit());
     logging::init(log_level);
     let result = match command {
         Command::Generate(generate) => generate.run(),
         Command::Bench(bench) => bench.run(),
         Command::Launch(launch) => launch.run(log_level),
-        Command::NodeAgent => rankwise_launcher::run_agent().map(|()| Status::SUCCESS).map_err(Into::into),
+        Command::Logs(logs) => logs.run(),
+        Command::Status(status) => status.run(),
+        Command::Doctor(doctor) => doctor.run(),
     };
     result.unwrap_or_else(|error| exit::report(&error))
 }

@@ -7,10 +7,11 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use rankwise::comm::{self, CommError, HostComm, JoinOptions, Joined, Starter, StarterKind, Transport};
-use rankwise_launcher::{Cause, Console, Reporter};
+use rankwise_launcher::{Cause, Console, OwnLog, Reporter};
 
 use super::exit::{self, Status, Usage};
-use super::launch::{JobOptions, RANKS};
+use super::launch::{JobOptions, RANKS, seconds};
+use super::status;
 
 // The options of every command that runs as ranks.
 #[derive(Args, Clone, Debug)]
@@ -26,10 +27,6 @@ pub struct RankOptions {
     /// How long a rank may keep the others waiting [default: 300]
     #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = RANKS)]
     comm_timeout: Option<Duration>,
-
-    /// The network interface between the nodes, such as eth0 [default: whichever answers first]
-    #[arg(long, value_name = "NAME", help_heading = RANKS)]
-    interface: Option<String>,
 
     /// Where the ranks meet under mpirun, srun or torchrun, if the nodes don't share a home folder
     #[arg(long, value_name = "FILE", help_heading = RANKS)]
@@ -63,34 +60,39 @@ impl RankOptions {
         if let Some(starter) = Starter::detect()?.filter(|starter| starter.n_ranks > 1) {
             return Ok(self.run_as_rank(&starter, work));
         }
-        let n_ranks = self.job.n_ranks.unwrap_or(1);
-        let n_processes = if self.comm == Transport::Thread { 1 } else { n_ranks };
-        // Variables and log files are the launcher's to provide, even for one process.
-        if n_processes > 1 || (self.needs_launcher() && Reporter::get().is_none()) {
-            return self.launch(n_processes);
+        let (n_ranks, in_threads) = (self.job.n_ranks.unwrap_or(1), self.comm == Transport::Thread);
+        if in_threads && self.job.chooses_nodes() {
+            return Err(Usage("--comm thread runs in one process: leave out the hosts and --per-node".into()).into());
         }
-        Ok(conclude(work(Ranks::InProcess(n_ranks)), None))
-    }
-
-    fn needs_launcher(&self) -> bool {
-        self.job.log_dir.is_some() || !self.job.variables.is_empty()
-    }
-
-    fn launch(&self, n_processes: usize) -> anyhow::Result<Status> {
-        let program = std::env::current_exe().context("cannot find this executable")?;
-        let mut job = self.job.job(program.into(), std::env::args_os().skip(1).collect(), Console::Leader);
-        job.n_ranks = n_processes;
+        let is_launched = Reporter::get().is_some();
+        let layout = if (n_ranks > 1 && !in_threads) || (self.job.chooses_nodes() && !is_launched) {
+            self.job.lay_out(true)?
+        } else if (self.needs_launcher() || self.job.log_dir.is_some() || self.job.timeout.is_some()) && !is_launched {
+            JobOptions::one_process()?
+        } else {
+            Reporter::get().inspect(|launcher| launcher.answer_status(status::progress));
+            return Ok(conclude(work(Ranks::InProcess(n_ranks)), None));
+        };
+        let job = self.job.job(None, std::env::args_os().skip(1).collect(), layout, Console::Leader)?;
         Ok(exit::report_job(job.run()?))
     }
 
+    /// Whether an option asks for what only our launcher provides.
+    fn needs_launcher(&self) -> bool {
+        self.job.chooses_nodes() || !self.job.hosts.variables.is_empty() || self.job.max_restarts > 0
+    }
+
     fn run_as_rank(&self, starter: &Starter, work: impl FnOnce(Ranks) -> anyhow::Result<Status>) -> Status {
+        Reporter::get().inspect(|launcher| launcher.answer_status(status::progress));
         let joined = match self.join(starter) {
             Ok(joined) => joined,
             Err(error) => return conclude(Err(error), None),
         };
         // The group outlives `work`, so that no rank sees this one leave before it has said why.
         let group = joined.comm.clone();
-        let result = work(Ranks::Joined(joined));
+        status::watch(&group);
+        let logged = if starter.kind == StarterKind::Rankwise { Ok(()) } else { self.open_own_log(&group) };
+        let result = logged.and_then(|()| work(Ranks::Joined(joined)));
         conclude(result.map(|status| if group.rank() == 0 { status } else { Status::SUCCESS }), Some(&group))
     }
 
@@ -100,16 +102,29 @@ impl RankOptions {
             return Err(Usage(format!("-n is {asked}, but {started} ranks have been started: leave -n out")).into());
         }
         if self.needs_launcher() && starter.kind != StarterKind::Rankwise && starter.rank == 0 {
-            tracing::warn!("-x and --log-dir have no effect on ranks that another launcher has started");
+            tracing::warn!("hosts, --per-node, -x and --max-restarts have no effect under another launcher");
         }
-        let (interface, group_file) = (self.interface.clone(), self.group_file.clone());
+        let (interface, group_file) = (self.job.hosts.interface.clone(), self.group_file.clone());
         let options = JoinOptions { transport: self.comm, timeout: self.timeout(), interface, group_file };
         comm::join(&options)?.context("this process was not started as a rank")
+    }
+
+    /// Under another launcher, each rank writes its own log, in a folder that rank 0 names.
+    fn open_own_log(&self, group: &HostComm) -> anyhow::Result<()> {
+        let mut job_id = rankwise_launcher::new_job_id();
+        group.broadcast(&mut job_id, 0)?;
+        let JobOptions { log_dir, timeout, .. } = &self.job;
+        match OwnLog::open(log_dir.as_deref(), &job_id, (group.rank(), group.n_ranks()), *timeout, status::progress) {
+            // Compute nodes may have a home folder that they cannot write to.
+            Err(error) if log_dir.is_none() && timeout.is_none() => tracing::warn!("{:#}", anyhow::Error::from(error)),
+            opened => opened?,
+        }
+        Ok(())
     }
 }
 
 /// Reports how this process's work ended: to our launcher, which picks the first cause, or else to the user.
-fn conclude(result: anyhow::Result<Status>, group: Option<&HostComm>) -> Status {
+pub fn conclude(result: anyhow::Result<Status>, group: Option<&HostComm>) -> Status {
     let status = result.as_ref().map_or_else(Status::of_error, |status| *status);
     if let Some(launcher) = Reporter::get() {
         let _ = std::io::stdout().flush();
@@ -118,7 +133,10 @@ fn conclude(result: anyhow::Result<Status>, group: Option<&HostComm>) -> Status 
             Ok(_) => launcher.end_job(Cause::Finished(status.0)),
             Err(error) => launcher.end_job(cause_of(&error, group)),
         }
-    } else if let Err(error) = result {
+        return status;
+    }
+    OwnLog::end(&result.as_ref().map_or_else(|error| cause_of(error, group), |_| Cause::Exited(status.0)));
+    if let Err(error) = result {
         if let Some(group) = group {
             group.abort(format_args!("{error:#}"));
         }
@@ -139,9 +157,4 @@ fn cause_of(error: &anyhow::Error, group: Option<&HostComm>) -> Cause {
         Some(echo @ CommError::Timeout { .. }) => Cause::TimedOut(echo.to_string()),
         _ => Cause::Error { status: Status::of_error(error).0, message: format!("{error:#}") },
     }
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=1e9).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds from 0.001 to 1e9")
 }

@@ -1,5 +1,6 @@
 //! One rank's state in one group, and how groups are formed and split.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::call::{Call, Op};
@@ -62,7 +63,9 @@ impl Group {
     pub fn collective<R>(&self, call: Call, run: impl FnOnce(&mut Tiers, &mut Wait) -> Result<R>) -> Result<R> {
         let mut tiers = lock(&self.tiers);
         tiers.turn += 1;
-        self.guarded(call, tiers.turn, |wait| run(&mut tiers, wait))
+        let ([entered, completed], numbered) = (&self.world.health.last_calls, call.numbered(tiers.turn).0);
+        entered.store(numbered, Relaxed);
+        self.guarded(call, tiers.turn, |wait| run(&mut tiers, wait)).inspect(|_| completed.store(numbered, Relaxed))
     }
 
     /// Runs one send or receive on the level to or from `peer`, in which the sender is member 0.

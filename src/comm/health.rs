@@ -5,7 +5,7 @@
 //! holds everybody up, which then names itself.
 
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -69,6 +69,8 @@ pub(super) struct Health {
     last_active: Mutex<Option<Instant>>,
     /// The number of live [`Busy`] guards.
     busy: AtomicUsize,
+    /// The last collective entered and the last completed, each as a [`Call`], or 0.
+    pub last_calls: [AtomicU64; 2],
 }
 
 impl Health {
@@ -83,6 +85,7 @@ impl Health {
             active: AtomicBool::new(false),
             last_active: Mutex::default(),
             busy: AtomicUsize::new(0),
+            last_calls: Default::default(),
         }
     }
 
@@ -212,6 +215,17 @@ impl Drop for Busy {
     fn drop(&mut self) {
         self.0.note_progress();
         self.0.busy.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Lets another thread see where a rank is, without keeping it in its group.
+pub struct CallWatch(pub(super) Weak<Health>);
+
+impl CallWatch {
+    /// The last collective that the rank has entered and the last that it has completed, in words.
+    pub fn last(&self) -> [Option<String>; 2] {
+        let calls = self.0.upgrade().map(|health| health.last_calls.each_ref().map(|call| call.load(Relaxed)));
+        calls.unwrap_or_default().map(|call| (call != 0).then(|| Call(call).to_string()))
     }
 }
 

@@ -10,7 +10,7 @@ use super::DEFAULT_TIMEOUT;
 use super::call::{Call, Op, type_digest};
 use super::error::{Cause, CommError, Result};
 use super::group::{Direction, Group};
-use super::health::Busy;
+use super::health::{Busy, CallWatch};
 use super::level::Sink;
 use super::reduce::{RedOp, Reducible};
 use super::value::Value;
@@ -223,6 +223,11 @@ impl HostComm {
     /// Keeps other ranks from timing out on this one while the guard lives, as during a download or a load.
     pub fn busy(&self) -> Busy {
         Busy::new(self.group.world.health.clone())
+    }
+
+    /// A view of this rank's collectives, in all its groups.
+    pub fn watch_calls(&self) -> CallWatch {
+        CallWatch(Arc::downgrade(&self.group.world.health))
     }
 }
 

@@ -37,7 +37,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use error::{Cause, CommError, Stall};
-pub use health::Busy;
+pub use health::{Busy, CallWatch};
 pub use host_comm::HostComm;
 pub use id::{HostGroupId, Transport};
 pub use join::{JoinOptions, Joined, Starter, StarterKind, join};

@@ -4,7 +4,7 @@ use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
 
 use super::plan::RankPlan;
-use super::{ModelArtifacts, RuntimeError};
+use super::{ModelArtifacts, RuntimeError, activity};
 use crate::backend::{Backend, Limits, Step};
 use crate::comm::{HostComm, RedOp};
 use crate::model::Decoder;
@@ -28,12 +28,14 @@ pub(super) struct LlmRankRuntime<B: Backend> {
     pub limits: Limits,
     pub capacity: Capacity,
     in_flight: usize,
+    steps: u64,
 }
 
 impl<B: Backend> LlmRankRuntime<B> {
     /// Loads the shard, and agrees with the other ranks on the size of the KV cache. *Collective.*
     pub fn load(mut backend: B, plan: &RankPlan, artifacts: &ModelArtifacts) -> Result<Self, RuntimeError> {
         let RankPlan { comm, shard, dtype, .. } = plan;
+        activity::note_placement(plan.placement);
         let (config, weights) = (artifacts.config(), artifacts.weights(*dtype));
         let (needed, spare) = (shard.weight_bytes(config, &weights, *dtype)?, backend.spare_memory()?);
         if needed > spare {
@@ -54,7 +56,8 @@ impl<B: Backend> LlmRankRuntime<B> {
         let limits = fit(plan, capacity.pages * capacity.page_tokens)?;
         backend.allocate_pages(capacity.pages)?;
         tracing::info!("loaded {shard:?} in {dtype}: {} of weights, {capacity:?}", HumanBytes(needed));
-        Ok(Self { backend, decoder, comm: comm.clone(), limits, capacity, in_flight: 0 })
+        activity::note_steps(0);
+        Ok(Self { backend, decoder, comm: comm.clone(), limits, capacity, in_flight: 0, steps: 0 })
     }
 
     /// On the leader: has every rank carry out `command`.
@@ -92,6 +95,8 @@ impl<B: Backend> LlmRankRuntime<B> {
         let forward = |backend: &mut B| self.decoder.forward(backend);
         match command {
             Command::Step(step) => {
+                self.steps += 1;
+                activity::note_steps(self.steps);
                 self.backend.submit(step, &forward)?;
                 self.in_flight += 1;
             }

@@ -129,8 +129,10 @@ fn bad_input_gets_one_message() {
     let sandbox = Sandbox::new();
     fs::write(sandbox.path("file"), "").unwrap();
     for (args, status, words) in [
-        (&["-n", "0", "true"][..], 2, "1..=4096"),
-        (&["-np", "1000000", "true"], 2, "1..=4096"),
+        (&["-n", "0", "true"][..], 2, "1..="),
+        (&["-np", "1000000", "true"], 2, "at most 4096"),
+        (&["--host", "a;b", "true"], 2, "is not a host name"),
+        (&["--hostfile", "absent", "true"], 2, "cannot read the hostfile absent: No such file"),
         (&["-x", "=1", "true"], 2, "VAR=VALUE"),
         (&["-n", "2"], 2, "PROGRAM"),
         (&["-n", "4", "./absent"], 127, "cannot run \"./absent\""),
@@ -141,4 +143,21 @@ fn bad_input_gets_one_message() {
         assert_eq!((job.status, job.stderr.matches("error:").count()), (Some(status), 1), "{job:?}");
         assert!(job.stderr.contains(words), "{job:?}");
     }
+}
+
+#[test]
+fn an_mpich_program_runs_unchanged() {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("sum.c"), include_str!("mpi_sum.c")).unwrap();
+    assert_eq!(run(sandbox.command("mpicc.mpich").arg("sum.c")).status, Some(0));
+    assert_eq!(
+        run(&mut sandbox.rankwise(&["launch", "-n", "3", "./a.out"])).sorted_lines(),
+        ["[0] 3", "[1] 3", "[2] 3"]
+    );
+}
+
+#[test]
+fn two_hundred_and_fifty_six_ranks_meet_and_end_cleanly() {
+    let job = run(Sandbox::new().script(256, "barrier; echo $OMP_NUM_THREADS").env_remove("OMP_NUM_THREADS"));
+    assert_eq!((job.status, job.stdout.matches("] 1\n").count(), job.stderr.as_str()), (Some(0), 256, ""));
 }

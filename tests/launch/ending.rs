@@ -74,7 +74,7 @@ fn a_rank_that_only_lost_a_peer_is_not_blamed() {
 fn a_lost_peer_is_reported_when_no_other_cause_comes() {
     let script = r#"((RANK == 0)) && note '{"end":{"lost_peer":"rank 1 left"}}'; exec sleep 600"#;
     let job = run(&mut Sandbox::new().script(2, script));
-    assert_eq!((job.status, job.stderr.as_str()), (Some(1), "error: rank 1 left (reported by rank 0)\n"));
+    assert!(job.status == Some(1) && job.stderr.starts_with("error: rank 1 left (reported by rank 0 on "), "{job:?}");
 }
 
 #[test]

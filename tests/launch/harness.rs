@@ -1,5 +1,6 @@
 //! Runs jobs in a private folder, and looks at what they leave.
 
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
@@ -33,18 +34,54 @@ impl Sandbox {
         fs::read_to_string(self.path(name)).unwrap()
     }
 
-    pub fn rankwise(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(crate::support::binary());
-        command.args(args).current_dir(&self.0).env("XDG_STATE_HOME", self.0.path());
+    /// Waits until a rank's log in `logs/` holds `text`.
+    pub fn wait_for_log(&self, rank: usize, text: &str) {
+        eventually(|| {
+            fs::read_to_string(self.path(&format!("logs/rank-{rank}.log"))).is_ok_and(|it| it.contains(text))
+        });
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(&self.0).env("XDG_STATE_HOME", self.0.path());
+        // Tests that run inside an allocation must stay off its nodes.
+        command.env_remove("SLURM_JOB_NODELIST").env_remove("PBS_NODEFILE");
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    pub fn rankwise(&self, args: &[&str]) -> Command {
+        let mut command = self.command(crate::support::binary());
+        command.args(args);
         command
     }
 
     /// A job of `n_ranks` copies of a bash script, with its logs in `logs/`.
     pub fn script(&self, n_ranks: usize, script: &str) -> Command {
-        let (n_ranks, script) = (n_ranks.to_string(), format!("{PRELUDE}{script}"));
-        self.rankwise(&["launch", "-n", &n_ranks, "--log-dir", "logs", "--", "bash", "-c", &script, "bash"])
+        self.script_with(&["-n", &n_ranks.to_string()], script)
     }
+
+    pub fn script_with(&self, options: &[&str], script: &str) -> Command {
+        let script = format!("{PRELUDE}{script}");
+        self.rankwise(&[&["launch", "--log-dir", "logs"], options, &["--", "bash", "-c", &script, "bash"]].concat())
+    }
+}
+
+pub const REQUEST: &str = "{\"prompt\": \"The quick brown fox\", \"ignore_eos\": true}\n";
+
+/// Greedy `generate` on a tiny model.
+pub fn generate_args() -> Vec<OsString> {
+    let words = "generate --device cpu --dtype f32 --threads 1 --temperature 0 --max-tokens 8 --model".split(' ');
+    words.map(Into::into).chain([crate::support::fixtures().join("models/llama-default").into()]).collect()
+}
+
+/// The answer to [`REQUEST`] without a launcher.
+pub fn tokens_of_one_rank() -> Vec<u32> {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("requests"), REQUEST).unwrap();
+    let tokens = run(sandbox.rankwise(&[]).args(generate_args()).args(["--input", "requests"])).tokens();
+    assert_eq!(tokens.len(), 8);
+    tokens
 }
 
 #[derive(Debug)]
@@ -55,6 +92,13 @@ pub struct Finished {
 }
 
 impl Finished {
+    /// The tokens of the one result that a successful job has printed.
+    pub fn tokens(&self) -> Vec<u32> {
+        assert_eq!(self.status, Some(0), "{self:?}");
+        let mut result: serde_json::Value = serde_json::from_str(&self.stdout).unwrap();
+        serde_json::from_value(result["token_ids"].take()).unwrap()
+    }
+
     pub fn sorted_lines(&self) -> Vec<&str> {
         let mut lines: Vec<_> = self.stdout.lines().collect();
         lines.sort_unstable();

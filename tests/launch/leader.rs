@@ -7,12 +7,11 @@ use std::process::{Child, Command, Stdio};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::harness::{Sandbox, all_gone, eventually, finish, run, signal};
-use crate::support;
+use crate::harness::{Sandbox, all_gone, eventually, finish, generate_args, run, signal};
 
 fn generate(sandbox: &Sandbox, args: &[&str]) -> Command {
-    let mut command = sandbox.rankwise(&["generate", "--device", "cpu", "--threads", "1", "--temperature", "0"]);
-    command.args(["--max-tokens", "8", "--model"]).arg(support::fixtures().join("models/llama-default")).args(args);
+    let mut command = sandbox.rankwise(&[]);
+    command.args(generate_args()).args(args);
     command
 }
 
@@ -86,6 +85,7 @@ fn a_stopped_rank_is_named_by_a_timeout() {
     job.stdin.as_mut().unwrap().write_all(b"{\"prompt\": \"hello\"}\n").unwrap();
     let job = finish(job);
     assert!(job.status == Some(1) && job.stderr.contains("error: rank 1 has "), "{job:?}");
+    assert!(sandbox.read("logs/rank-1.log").contains("state stopped"));
     assert!(all_gone(&pids));
 }
 

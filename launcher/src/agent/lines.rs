@@ -16,6 +16,8 @@ const MAX_PIPE: usize = 1 << 20;
 pub struct LineReader {
     stream: File,
     open: bool,
+    /// Whether bytes are passed on as they come.
+    is_raw: bool,
     unfinished: Vec<u8>,
 }
 
@@ -23,7 +25,12 @@ impl LineReader {
     pub fn new(stream: impl Into<OwnedFd>) -> nix::Result<Self> {
         let stream = File::from(stream.into());
         fcntl(&stream, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        Ok(Self { stream, open: true, unfinished: Vec::new() })
+        Ok(Self { stream, open: true, is_raw: false, unfinished: Vec::new() })
+    }
+
+    /// Chooses not to wait for the ends of lines.
+    pub fn raw(self, is_raw: bool) -> Self {
+        Self { is_raw, ..self }
     }
 
     /// What to poll, until the stream ends.
@@ -41,6 +48,7 @@ impl LineReader {
         let searched = self.unfinished.len();
         self.fill();
         let end = match self.unfinished[searched..].iter().rposition(|&byte| byte == b'\n') {
+            _ if self.is_raw => self.unfinished.len(),
             Some(newline) => searched + newline + 1,
             None if !self.open || self.unfinished.len() >= MAX_LINE => self.unfinished.len(),
             None => return Vec::new(),

@@ -3,29 +3,35 @@
 //! It is one thread around `poll`, and never blocks on the launcher: when the launcher falls behind, the agent stops
 //! reading the ranks' output but still obeys orders and reaps.
 
+mod input;
 mod lines;
 mod rank;
+mod setup;
+mod spawn;
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, sockopt};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
+use self::input::Input;
 use self::rank::{Channel, Rank, Spawner};
 use crate::error::During;
+use crate::network::Network;
 use crate::reporter::Note;
+use crate::status::{self, Question};
 use crate::wire::{self, Assignment, Event, Inbox, Order, Source};
-use crate::{Cause, Error, process};
+use crate::{Cause, Error, RankStatus, process};
 
 /// The argument that makes the launcher's executable an agent.
 pub const AGENT_SUBCOMMAND: &str = "node-agent";
@@ -42,71 +48,85 @@ pub fn run_agent() -> Result<(), Error> {
     // Signals for the launcher's process group, SIGKILL above all, must miss the process that cleans up. This fails
     // only for a group leader, which is already apart.
     let _ = nix::unistd::setsid();
-    let mut agent = Agent::new().during("set up the node agent")?;
-    let first = agent.inbox.receive(&mut agent.orders).during("receive the job")?;
-    let Some(Order::Start(assignment)) = first else { return Ok(()) };
-    let (_held, master_port) = hold_port().during("reserve MASTER_PORT")?;
-
-    let served = agent.start(&assignment, master_port).and_then(|()| agent.serve());
-    agent.end_ranks();
-    match served.and_then(|()| process::write_fully(&mut agent.events, &agent.outbox)) {
+    match serve_launcher() {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => result.during("supervise the node's ranks"),
     }
 }
 
-/// Binds a free port without listening, so that the system gives it to nobody who asks for any port, while a rank
-/// that sets `SO_REUSEADDR` can listen on it.
-fn hold_port() -> nix::Result<(OwnedFd, u16)> {
-    let held = socket::socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-    socket::bind(held.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, 0))?;
-    socket::setsockopt(&held, sockopt::ReuseAddr, &true)?;
-    let port = socket::getsockname::<SockaddrIn>(held.as_raw_fd())?.port();
-    Ok((held, port))
+fn serve_launcher() -> io::Result<()> {
+    let mut orders = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut events = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    events.write_all(format!("\n{}{}\n", wire::GREETING, wire::VERSION).as_bytes())?;
+    let mut inbox = Inbox::default();
+    let assignment = loop {
+        match inbox.receive(&mut orders)? {
+            Some(Order::Prepare(assignment)) => break assignment,
+            Some(_) => {}
+            None => return Ok(()),
+        }
+    };
+    let signals = setup::take_charge(assignment.surroundings.patience.is_some())?;
+    if let Err(reason) = setup::enter(&assignment) {
+        return events.write_all(&wire::frame(&Event::Refused(reason)));
+    }
+    let (_held, port) = setup::hold_port()?;
+    fcntl(&events, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+
+    let mut agent = Agent {
+        assignment: &assignment,
+        port,
+        orders,
+        inbox,
+        events,
+        outbox: Vec::new(),
+        signals: SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
+        ranks: Vec::new(),
+        input: Input::default(),
+        deadline: None,
+        winding_down: false,
+        heard: Some(Instant::now()),
+        spoke: Instant::now(),
+    };
+    if assignment.n_nodes > 1 {
+        agent.send(Event::Ready { port, networks: Network::all() });
+    }
+    let served = agent.serve();
+    agent.end_ranks();
+    agent.send(Event::Done { was_ordered: served? });
+    process::write_fully(&mut agent.events, &agent.outbox)
 }
 
-struct Agent {
+struct Agent<'a> {
+    assignment: &'a Assignment,
+    /// The port held for `MASTER_PORT`.
+    port: u16,
     orders: File,
     inbox: Inbox,
     events: File,
     outbox: Vec<u8>,
     signals: SignalFd,
     ranks: Vec<Rank>,
+    input: Input,
     /// When to end whatever still runs.
     deadline: Option<Instant>,
     /// After an interrupt the launcher keeps the deadline, and failures set none.
     winding_down: bool,
+    /// When the last order came. `None` while the launcher is suspended.
+    heard: Option<Instant>,
+    /// When the last beat went.
+    spoke: Instant,
 }
 
-impl Agent {
-    fn new() -> io::Result<Self> {
-        nix::sys::prctl::set_child_subreaper(true)?;
-        let watched = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGINT, Signal::SIGTERM]);
-        watched.thread_block()?;
-        Ok(Self {
-            orders: io::stdin().as_fd().try_clone_to_owned()?.into(),
-            inbox: Inbox::default(),
-            events: io::stdout().as_fd().try_clone_to_owned()?.into(),
-            outbox: Vec::new(),
-            signals: SignalFd::with_flags(&watched, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
-            ranks: Vec::new(),
-            deadline: None,
-            winding_down: false,
-        })
-    }
-
-    fn start(&mut self, assignment: &Assignment, master_port: u16) -> io::Result<()> {
-        fcntl(&self.events, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        // SAFETY: the launcher left these descriptors open for this process, which takes them only here.
-        let mut streams = assignment.leader_streams.map(|fd| fd.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
-        streams.iter().flatten().try_for_each(|fd| process::set_inherited(fd, false))?;
-
-        let spawner = Spawner { assignment, master_port, file_limit: process::raise_file_limit()? };
-        for number in assignment.ranks.clone() {
-            match spawner.spawn(number, std::mem::take(&mut streams)) {
-                Ok(rank) => {
+impl Agent<'_> {
+    fn start(&mut self, master: Option<SocketAddr>) -> io::Result<()> {
+        let mut spawner = Spawner::new(self.assignment, master.unwrap_or((Ipv4Addr::LOCALHOST, self.port).into()))?;
+        for number in self.assignment.ranks.clone() {
+            match spawner.spawn(number) {
+                Ok((rank, input)) => {
                     self.send(Event::Started { rank: number, pid: rank.pid.map_or(0, Pid::as_raw) });
                     self.ranks.push(rank);
+                    input.map(|pipe| self.input.attach(pipe)).transpose()?;
                 }
                 Err(cause) => {
                     self.send(Event::Failed { rank: number, cause });
@@ -118,17 +138,25 @@ impl Agent {
         Ok(())
     }
 
-    /// Returns when every rank has exited, one has failed, or the launcher has closed the stream.
-    fn serve(&mut self) -> io::Result<()> {
-        while self.ranks.iter().any(|rank| rank.pid.is_some()) && self.deadline.is_none_or(|at| Instant::now() < at) {
+    /// Returns `true` when the orders close, and `false` when a rank has failed or every rank of the job has exited.
+    fn serve(&mut self) -> io::Result<bool> {
+        loop {
             while let Some(order) = self.inbox.take()? {
-                self.obey(order);
+                self.obey(order)?;
+            }
+            let is_over = self.ranks.len() == self.assignment.n_ranks && self.ranks.iter().all(|it| it.pid.is_none());
+            if is_over || self.deadline.is_some_and(|at| Instant::now() >= at) {
+                return Ok(false);
+            }
+            if self.input.feed() {
+                self.send(Event::WantsInput);
             }
             self.flush()?;
             for ready in self.wait()? {
                 match ready {
-                    Ready::Orders if !self.inbox.fill(&mut self.orders)? => return Ok(()),
-                    Ready::Orders | Ready::Events => {}
+                    Ready::Orders if !self.inbox.fill(&mut self.orders)? => return Ok(true),
+                    Ready::Orders => self.heard = self.heard.map(|_| Instant::now()),
+                    Ready::Room => {}
                     Ready::Signals => self.take_signals()?,
                     Ready::Channel { index, slot } => {
                         let (channel, reader) = &mut self.ranks[index].channels[slot];
@@ -137,6 +165,19 @@ impl Agent {
                     }
                 }
             }
+            self.keep_in_touch()?;
+        }
+    }
+
+    /// On a remote node: shows the launcher that the agent is alive, and gives up on a launcher that does not.
+    fn keep_in_touch(&mut self) -> io::Result<()> {
+        let Some(patience) = self.assignment.surroundings.patience else { return Ok(()) };
+        if self.heard.is_some_and(|at| at.elapsed() > patience) {
+            return Err(io::Error::other(format!("the launcher has been silent for {patience:?}")));
+        }
+        if self.outbox.is_empty() && self.spoke.elapsed() >= wire::beat_interval(patience) {
+            self.spoke = Instant::now();
+            self.send(Event::Beat);
         }
         Ok(())
     }
@@ -145,9 +186,8 @@ impl Agent {
         let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
         let mut watched =
             vec![(Ready::Orders, readable(self.orders.as_fd())), (Ready::Signals, readable(self.signals.as_fd()))];
-        if !self.outbox.is_empty() {
-            watched.push((Ready::Events, PollFd::new(self.events.as_fd(), PollFlags::POLLOUT)));
-        }
+        let blocked = [(!self.outbox.is_empty()).then(|| self.events.as_fd()), self.input.blocked()];
+        watched.extend(blocked.into_iter().flatten().map(|fd| (Ready::Room, PollFd::new(fd, PollFlags::POLLOUT))));
         if self.outbox.len() < MAX_BACKLOG {
             for (index, rank) in self.ranks.iter().enumerate() {
                 for (slot, (_, reader)) in rank.channels.iter().enumerate() {
@@ -156,38 +196,56 @@ impl Agent {
             }
         }
         let (meanings, mut fds): (Vec<_>, Vec<_>) = watched.into_iter().unzip();
-        let left = self.deadline.map(|at| at.saturating_duration_since(Instant::now()).as_millis() as u16 + 1);
-        poll(&mut fds, PollTimeout::from(left))?;
+        let left = self.deadline.map(|at| at.saturating_duration_since(Instant::now()));
+        let limit = left.into_iter().chain(self.assignment.surroundings.patience.map(wire::beat_interval)).min();
+        poll(&mut fds, PollTimeout::from(limit.map(|limit| limit.as_millis() as u16 + 1)))?;
         Ok(meanings.into_iter().zip(fds).filter(|(_, fd)| fd.any() != Some(false)).map(|(ready, _)| ready).collect())
     }
 
-    fn obey(&mut self, order: Order) {
+    fn obey(&mut self, order: Order) -> io::Result<()> {
+        let first = self.assignment.ranks.start;
         match order {
+            Order::Start { master } => self.start(master)?,
+            Order::Input(bytes) => self.input.add(bytes),
+            Order::Ask(question) => (0..self.ranks.len()).for_each(|index| self.ask(index, &question)),
             Order::Pmi { rank, reply } => {
-                let channels = self.ranks.iter().filter(|it| it.number == rank).flat_map(|it| &it.channels);
-                for (_, reader) in channels.filter(|(channel, _)| *channel == Channel::Pmi) {
-                    // PMI-1 goes in lock-step, so there is room for the reply unless the rank is gone.
-                    let _ = reader.stream().write_all(reply.as_bytes());
-                }
+                self.ranks.get(rank - first).iter().for_each(|it| it.tell(Channel::Pmi, &reply))
             }
             Order::Signal { signal, ranks } => {
                 for pid in self.ranks.iter().filter(|it| ranks.contains(&it.number)).filter_map(|it| it.pid) {
                     let _ = killpg(pid, Signal::try_from(signal).ok());
                 }
+                self.heard = (signal != Signal::SIGSTOP as i32).then(Instant::now);
             }
-            Order::Fail { rank, cause } => {
-                if let Some(index) = self.ranks.iter().position(|it| it.number == rank) {
-                    self.fail(index, cause);
-                }
-            }
+            Order::Fail { rank, cause } if rank - first < self.ranks.len() => self.fail(rank - first, cause),
             Order::WindDown => self.winding_down = true,
-            Order::Start(_) => {}
+            Order::Prepare(_) | Order::Beat | Order::Fail { .. } => {}
         }
+        Ok(())
+    }
+
+    /// Answers with what can be seen of a rank from outside, and asks the rank itself if it can say more.
+    fn ask(&mut self, index: usize, question: &Question) {
+        let mut status = self.status(index);
+        status.is_pending = self.ranks[index].listens && status.is_running();
+        if status.is_pending {
+            self.ranks[index]
+                .tell(Channel::Notes, &(serde_json::to_string(question).expect("it is plain data") + "\n"));
+        } else if let Some(pid) = self.ranks[index].pid.filter(|_| question.stacks) {
+            status.progress.stacks = status::kernel_stacks(pid);
+        }
+        self.send(Event::Status(question.clone(), status.into()));
+    }
+
+    fn status(&self, index: usize) -> RankStatus {
+        RankStatus::of(self.ranks[index].number, self.assignment.n_ranks, self.ranks[index].pid)
     }
 
     fn take_signals(&mut self) -> io::Result<()> {
         while let Some(info) = self.signals.read_signal()? {
-            if info.ssi_signo != Signal::SIGCHLD as u32 {
+            if info.ssi_signo == Signal::SIGHUP as u32 {
+                return Err(io::Error::other("the node agent got SIGHUP, or its parent was killed"));
+            } else if info.ssi_signo != Signal::SIGCHLD as u32 {
                 self.winding_down = true;
                 self.send(Event::Interrupted { signal: info.ssi_signo as i32 });
             }
@@ -226,6 +284,10 @@ impl Agent {
                             self.send(Event::Output { rank, source: Source::Log, text: (line + "\n").into() })
                         }
                         Note::End(cause) => self.fail(index, cause),
+                        Note::Listening => self.ranks[index].listens = true,
+                        Note::Answer(question, progress) => {
+                            self.send(Event::Status(question, RankStatus { progress, ..self.status(index) }.into()));
+                        }
                     }
                 }
             }
@@ -245,7 +307,12 @@ impl Agent {
         }
         self.drain(index, |channel| matches!(channel, Channel::Output(_)));
         if !self.winding_down {
-            self.end_within(if cause.is_lost_peer() { LOST_PEER_GRACE } else { Duration::ZERO });
+            self.end_within(match cause {
+                Cause::LostPeer(_) => LOST_PEER_GRACE,
+                // The launcher first asks where the ranks are.
+                Cause::TimedOut(_) => status::ANSWER_TIME,
+                _ => Duration::ZERO,
+            });
         }
         self.send(Event::Failed { rank: self.ranks[index].number, cause });
     }
@@ -289,9 +356,13 @@ impl Agent {
 /// What a ready descriptor stands for.
 enum Ready {
     Orders,
-    Events,
+    /// A stream that was full can be written to.
+    Room,
     Signals,
-    Channel { index: usize, slot: usize },
+    Channel {
+        index: usize,
+        slot: usize,
+    },
 }
 
 /// Reaps one child, if any has ended. The `nix` call would lose a child that died of a real-time signal.

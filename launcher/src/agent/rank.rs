@@ -1,19 +1,19 @@
 //! Starts one rank's process, with its variables and its channels to the agent.
 
-use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::ffi::{CString, OsString};
+use std::fs::File;
+use std::io::{self, ErrorKind, PipeWriter, Write};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
 
-use nix::sys::prctl;
-use nix::sys::resource::{Resource, setrlimit};
-use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
-use nix::unistd::{Pid, getppid};
+use nix::unistd::Pid;
 
 use super::lines::LineReader;
+use super::spawn::Program;
 use crate::process::set_inherited;
-use crate::wire::{Assignment, Source};
+use crate::wire::{Assignment, Source, Stream};
 use crate::{Cause, reporter};
 
 /// What a stream from a rank carries.
@@ -31,85 +31,105 @@ pub struct Rank {
     pub pid: Option<Pid>,
     /// Whether its failure has been reported.
     pub failed: bool,
+    /// Whether it answers questions about its status.
+    pub listens: bool,
     pub channels: Vec<(Channel, LineReader)>,
+}
+
+impl Rank {
+    /// Writes a line to a socket. Both go in lock-step, so there is room unless the rank is gone or stuck.
+    pub fn tell(&self, channel: Channel, line: &str) {
+        for (_, reader) in self.channels.iter().filter(|it| it.0 == channel) {
+            let _ = reader.stream().write_all(line.as_bytes());
+        }
+    }
 }
 
 /// What the ranks of a node have in common.
 pub struct Spawner<'a> {
-    pub assignment: &'a Assignment,
-    pub master_port: u16,
-    /// The user's limits on open files, which the agent has raised for itself.
-    pub file_limit: (u64, u64),
+    assignment: &'a Assignment,
+    master: SocketAddr,
+    name: OsString,
+    program: Program,
+    /// The agent's variables: each name, and its `NAME=value`.
+    env: Vec<(OsString, CString)>,
+    null: File,
 }
 
-impl Spawner<'_> {
-    /// Starts rank `number`. Standard streams that are not given are `/dev/null` for input, and pipes for output.
-    pub fn spawn(&self, number: usize, streams: [Option<OwnedFd>; 3]) -> Result<Rank, Cause> {
-        self.try_spawn(number, streams).map_err(|error| Cause::Error {
+impl<'a> Spawner<'a> {
+    pub fn new(assignment: &'a Assignment, master: SocketAddr) -> io::Result<Self> {
+        let name = assignment.program.clone().map_or_else(|| std::env::current_exe().map(Into::into), Ok)?;
+        let argv = [&name].into_iter().chain(&assignment.args).map(|arg| CString::new(arg.as_bytes()));
+        let program = Program::new(argv.collect::<Result<_, _>>()?, assignment.file_limit)?;
+        let env =
+            std::env::vars_os().map(|(name, value)| Ok((name.clone(), entry(name.as_bytes(), value.as_bytes())?)));
+        let env = env.collect::<io::Result<_>>()?;
+        Ok(Self { assignment, master, name, program, env, null: File::open("/dev/null")? })
+    }
+
+    /// Starts rank `number`, which is done once. Also returns the pipe to its input, if that is relayed.
+    pub fn spawn(&mut self, number: usize) -> Result<(Rank, Option<PipeWriter>), Cause> {
+        self.try_spawn(number).map_err(|error| Cause::Error {
             // As a shell reports them.
             status: if error.kind() == ErrorKind::NotFound { 127 } else { 126 },
-            message: format!("cannot run {:?}: {error}", self.assignment.program),
+            message: format!("cannot run {:?}: {error}", self.name),
         })
     }
 
-    fn try_spawn(&self, number: usize, [stdin, stdout, stderr]: [Option<OwnedFd>; 3]) -> io::Result<Rank> {
-        let Assignment { job_id, program, args, env, n_ranks, node, ranks, .. } = self.assignment;
-        let (pmi, ranks_pmi) = UnixStream::pair()?;
-        let (notes, ranks_notes) = io::pipe()?;
-        set_inherited(&ranks_pmi, true)?;
-        set_inherited(&ranks_notes, true)?;
-
-        let numbers = [
-            ("RANK", number),
-            ("WORLD_SIZE", *n_ranks),
-            ("LOCAL_RANK", number - ranks.start),
-            ("LOCAL_WORLD_SIZE", ranks.len()),
-            ("GROUP_RANK", *node),
-            ("MASTER_PORT", self.master_port.into()),
-            ("PMI_RANK", number),
-            ("PMI_SIZE", *n_ranks),
-        ];
-        let mut command = Command::new(program);
-        command
-            .args(args)
-            .envs(env.iter().cloned())
-            .envs(numbers.map(|(name, value)| (name, value.to_string())))
-            .env("MASTER_ADDR", "127.0.0.1")
-            .env("PMI_FD", ranks_pmi.as_raw_fd().to_string())
-            .env("RANKWISE_JOB", job_id)
-            .env(reporter::VARIABLE, reporter::address(ranks_notes.as_fd())?)
-            .stdin(stdin.map_or_else(Stdio::null, Stdio::from))
-            .stdout(stdout.map_or_else(Stdio::piped, Stdio::from))
-            .stderr(stderr.map_or_else(Stdio::piped, Stdio::from))
-            .process_group(0);
-        let (agent, file_limit) = (Pid::this(), self.file_limit);
-        // SAFETY: `prepare` only makes system calls, which are safe between fork and exec.
-        unsafe { command.pre_exec(move || prepare(agent, file_limit)) };
-        let mut child = command.spawn()?;
-
-        let streams = [
-            (Channel::Output(Source::Stdout), child.stdout.take().map(OwnedFd::from)),
-            (Channel::Output(Source::Stderr), child.stderr.take().map(OwnedFd::from)),
-            (Channel::Pmi, Some(pmi.into())),
-            (Channel::Notes, Some(notes.into())),
-        ];
-        let mut channels = Vec::new();
-        for (channel, stream) in streams {
-            channels.extend(stream.map(LineReader::new).transpose()?.map(|reader| (channel, reader)));
+    fn try_spawn(&mut self, number: usize) -> io::Result<(Rank, Option<PipeWriter>)> {
+        let streams = if number == 0 { self.assignment.leader_streams } else { [Stream::Usual; 3] };
+        let (mut channels, mut input, mut stdio) = (Vec::new(), None, Vec::new());
+        for (stream, source) in streams.into_iter().zip([None, Some(Source::Stdout), Some(Source::Stderr)]) {
+            stdio.push(match (stream, source) {
+                (Stream::Inherited(fd), _) => {
+                    // SAFETY: the launcher left this descriptor open for this process, which takes it only here.
+                    let inherited = unsafe { OwnedFd::from_raw_fd(fd) };
+                    set_inherited(&inherited, false)?;
+                    inherited
+                }
+                (Stream::Usual, None) => self.null.try_clone()?.into(),
+                (Stream::Relayed, None) => {
+                    let (reader, writer) = io::pipe()?;
+                    input = Some(writer);
+                    reader.into()
+                }
+                (_, Some(source)) => {
+                    let (reader, writer) = io::pipe()?;
+                    channels.push((Channel::Output(source), LineReader::new(reader)?.raw(stream == Stream::Relayed)));
+                    writer.into()
+                }
+            });
         }
-        Ok(Rank { number, pid: Some(Pid::from_raw(child.id() as i32)), failed: false, channels })
+        let ((pmi, ranks_pmi), (notes, ranks_notes)) = (UnixStream::pair()?, UnixStream::pair()?);
+        channels.extend([(Channel::Pmi, LineReader::new(pmi)?), (Channel::Notes, LineReader::new(notes)?)]);
+
+        let Assignment { job_id, attempt, n_ranks, n_nodes, node, ranks, .. } = self.assignment;
+        let variables = [
+            ("RANK", number.to_string()),
+            ("WORLD_SIZE", n_ranks.to_string()),
+            ("LOCAL_RANK", (number - ranks.start).to_string()),
+            ("LOCAL_WORLD_SIZE", ranks.len().to_string()),
+            ("GROUP_RANK", node.to_string()),
+            ("GROUP_WORLD_SIZE", n_nodes.to_string()),
+            ("MASTER_ADDR", self.master.ip().to_string()),
+            ("MASTER_PORT", self.master.port().to_string()),
+            ("TORCHELASTIC_RESTART_COUNT", attempt.to_string()),
+            ("PMI_RANK", number.to_string()),
+            ("PMI_SIZE", n_ranks.to_string()),
+            ("PMI_FD", ranks_pmi.as_raw_fd().to_string()),
+            ("RANKWISE_JOB", job_id.clone()),
+            ("RANKWISE_ATTEMPT", attempt.to_string()),
+            (reporter::VARIABLE, reporter::address(ranks_notes.as_fd())?),
+        ];
+        let own = variables.iter().map(|(name, value)| entry(name.as_bytes(), value.as_bytes()));
+        let own = own.collect::<io::Result<Vec<_>>>()?;
+        let shared = self.env.iter().filter(|(name, _)| variables.iter().all(|it| name != it.0)).map(|it| &it.1);
+        let stdio = std::array::from_fn(|index| stdio[index].as_fd());
+        let pid = self.program.spawn(shared.chain(&own), stdio, [ranks_pmi.as_fd(), ranks_notes.as_fd()])?;
+        Ok((Rank { number, pid: Some(pid), failed: false, listens: false, channels }, input))
     }
 }
 
-/// Ties the new process's life to the agent's, and undoes the agent's own settings.
-fn prepare(agent: Pid, (soft, hard): (u64, u64)) -> io::Result<()> {
-    prctl::set_pdeathsig(Signal::SIGKILL)?;
-    if getppid() != agent {
-        return Err(ErrorKind::BrokenPipe.into());
-    }
-    // A shell script starts its background commands with SIGINT ignored, which would defeat forwarding it.
-    // SAFETY: the default action runs no code in this process.
-    unsafe { signal(Signal::SIGINT, SigHandler::SigDfl) }?;
-    SigSet::empty().thread_set_mask()?;
-    Ok(setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?)
+fn entry(name: &[u8], value: &[u8]) -> io::Result<CString> {
+    Ok(CString::new([name, value].join(&b'='))?)
 }

@@ -18,6 +18,7 @@ use rankwise_kernels::decoder::PAGE_TOKENS;
 use self::batch::Shape;
 pub use self::collectives::{DeviceCollectives, HostStaged};
 use self::group::MemoryShare;
+pub use self::nccl::has_nccl;
 pub use self::pass::CudaLinear;
 use self::pass::Pass;
 pub use self::sampler::{DeviceSampler, SampleRow, SamplerPlan};

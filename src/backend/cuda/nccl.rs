@@ -48,6 +48,11 @@ static API: LazyLock<Option<Api>> = LazyLock::new(|| {
     }
 });
 
+/// Whether NCCL can be loaded.
+pub fn has_nccl() -> bool {
+    API.is_some()
+}
+
 impl Api {
     fn check(&self, status: c_int) -> Result<()> {
         if status == 0 {

@@ -1,0 +1,35 @@
+//! What this process's ranks are doing, for a thread that watches them. With several ranks, it is the last to speak.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::plan::Placement;
+
+const UNKNOWN: u64 = u64::MAX;
+
+static GPU: AtomicU64 = AtomicU64::new(UNKNOWN);
+static STEPS: AtomicU64 = AtomicU64::new(UNKNOWN);
+
+/// The ordinal of the rank's GPU, if it runs on one.
+pub fn gpu() -> Option<usize> {
+    read(&GPU).map(|ordinal| ordinal as usize)
+}
+
+/// How many steps the rank has begun. `None` until it has loaded its shard.
+pub fn steps() -> Option<u64> {
+    read(&STEPS)
+}
+
+fn read(value: &AtomicU64) -> Option<u64> {
+    Some(value.load(Relaxed)).filter(|&value| value != UNKNOWN)
+}
+
+pub(super) fn note_placement(placement: Placement) {
+    if let Placement::Cuda { ordinal, .. } = placement {
+        GPU.store(ordinal as u64, Relaxed);
+    }
+}
+
+pub(super) fn note_steps(steps: u64) {
+    STEPS.store(steps, Relaxed);
+}
