@@ -81,9 +81,12 @@ impl ModelOptions {
                 Ranks::Joined(job) => (job.comm.rank() == 0, ParallelExecutionConfig::process(job)),
                 Ranks::InProcess(ranks) => (true, ParallelExecutionConfig::threads(ranks)),
             };
+            // Opening an input may wait for its writer, and the GPU driver may be slow to start.
+            let starting = parallel.job.as_ref().map(|job| job.comm.busy());
             let prepared = leads.then(prepare).transpose()?;
             let source = if self.random_weights { ModelSource::RandomWeights } else { ModelSource::Checkpoint };
             let runtime = LlmInferenceRuntime::load(source(&self.model), self.config(parallel))?;
+            drop(starting);
             let status = prepared.map_or(Ok(Status::SUCCESS), |prepared| lead(&runtime, prepared));
             // A rank's failure explains whatever `lead` met.
             runtime.shutdown()?;

@@ -63,11 +63,6 @@ impl Call {
         self.is([Op::Send, Op::SendSlice])
     }
 
-    /// Whether one side decides when the call happens, so that the other may have to wait for any length of time.
-    pub fn is_one_sided(self) -> bool {
-        self.is_broadcast() || self.is_point_to_point()
-    }
-
     /// The error for `rank` making this call where `peer` made `theirs`.
     #[cold]
     pub fn mismatch(self, rank: usize, peer: usize, theirs: Self) -> CommError {

@@ -63,6 +63,7 @@ pub(super) struct Health {
     relay: Box<dyn Relay>,
     /// The ranks that have left in good order.
     left: Mutex<HashSet<usize>>,
+    /// One for each waiting thread, oldest first. Probes follow the newest, as an old one may be for an idle rank.
     waits: Mutex<Vec<Waiting>>,
     /// Set by any progress and cleared by the next probe, so that progress costs no look at the clock.
     active: AtomicBool,
@@ -155,7 +156,7 @@ impl Health {
         if self.is_excused() {
             return None;
         }
-        let stall = match waits.iter().min_by_key(|waiting| waiting.call.is_one_sided()) {
+        let stall = match waits.last() {
             None => Stall::Absent,
             Some(_) if probe.path.contains(&self.rank) => Stall::Deadlocked,
             Some(&waiting) => {
@@ -193,7 +194,7 @@ impl Drop for Listed<'_> {
     fn drop(&mut self) {
         let mut waits = lock(&self.health.waits);
         if let Some(at) = waits.iter().position(|waiting| *waiting == self.waiting) {
-            waits.swap_remove(at);
+            waits.remove(at);
         }
         self.health.note_progress();
     }

@@ -25,8 +25,8 @@ const MAX_REASON: usize = 8 << 10;
 /// All ranks must call the same collectives in the same order, or they get [`CommError::Mismatch`]. After any error
 /// but [`CommError::Invalid`], the world and every group split from it have failed for good, on all ranks.
 ///
-/// `broadcast` and `recv` wait for a live sender for as long as it takes. Every other wait ends in
-/// [`CommError::Timeout`] if the awaited rank makes no progress for the group's timeout and is not [busy](Self::busy).
+/// Every wait ends in [`CommError::Timeout`] if the awaited rank makes no progress for the group's timeout and is not
+/// [busy](Self::busy).
 #[derive(Clone)]
 pub struct HostComm {
     group: Arc<Group>,
@@ -220,7 +220,7 @@ impl HostComm {
         self.group.world.health.note_progress();
     }
 
-    /// Keeps other ranks from timing out on this one while the guard lives, as during a download or a load.
+    /// Keeps other ranks from timing out on this one while the guard lives, as while it loads or waits for requests.
     pub fn busy(&self) -> Busy {
         Busy::new(self.group.world.health.clone())
     }

@@ -203,7 +203,7 @@ impl Wire for MpiWire {
 
     fn fetch(&mut self, from: usize, wait: &Wait) -> Result<(Header, &[u8])> {
         let transfer = &mut self.incoming[from];
-        wait.for_message(transfer.rank, transfer)?;
+        wait.for_peer(transfer.rank, transfer)?;
         let (head, data) = transfer.words.split_at(HEADER_WORDS);
         let header = Header { call: Call(head[0]), total: head[1] };
         Ok((header, &bytemuck::cast_slice(data)[..CHUNK.min(head[2] as usize)]))

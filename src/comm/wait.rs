@@ -68,30 +68,24 @@ impl<'a> Wait<'a> {
         self.health.check().err().unwrap_or(CommError::left(peer))
     }
 
-    /// Waits for `peer`, a world rank, to send something. In a one-sided call it may take as long as it likes.
-    #[inline]
-    pub fn for_message(&self, peer: usize, event: &mut impl Event) -> Result<()> {
-        if event.poll()? { Ok(()) } else { self.until(peer, event, self.call.is_one_sided()) }
-    }
-
-    /// Waits for `peer`, a world rank, to do something that is due now.
+    /// Waits for `peer`, a world rank, to bring `event` about.
     #[inline]
     pub fn for_peer(&self, peer: usize, event: &mut impl Event) -> Result<()> {
-        if event.poll()? { Ok(()) } else { self.until(peer, event, false) }
+        if event.poll()? { Ok(()) } else { self.until(peer, event) }
     }
 
-    fn until(&self, peer: usize, event: &mut impl Event, patient: bool) -> Result<()> {
+    fn until(&self, peer: usize, event: &mut impl Event) -> Result<()> {
         if self.pace == Pace::Spin && poll_for(event, SPIN, 64, std::hint::spin_loop)? {
             return Ok(());
         }
         if self.pace != Pace::Sleep && poll_for(event, YIELD, 4, std::thread::yield_now)? {
             return Ok(());
         }
-        self.sleep_until(peer, event, patient)
+        self.sleep_until(peer, event)
     }
 
     #[cold]
-    fn sleep_until(&self, peer: usize, event: &mut dyn Event, patient: bool) -> Result<()> {
+    fn sleep_until(&self, peer: usize, event: &mut dyn Event) -> Result<()> {
         let health = self.health;
         let listed = health.list(Waiting { peer, context: self.context, turn: self.turn, call: self.call });
         let probe_every = PROBE_EVERY.min(health.timeout / 4);
@@ -108,7 +102,7 @@ impl<'a> Wait<'a> {
                 return Err(CommError::left(peer));
             }
             if waited >= next_probe {
-                listed.probe(!patient && waited >= health.timeout);
+                listed.probe(waited >= health.timeout);
                 next_probe = waited + probe_every;
             }
             event.sleep(waited)?;

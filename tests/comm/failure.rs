@@ -144,8 +144,9 @@ fn a_rank_that_exits_with_0_has_left_and_not_died() {
 }
 
 #[test]
-fn a_stopped_rank_is_named_even_to_patient_waiters() {
+fn a_stopped_rank_is_named_even_while_it_is_busy() {
     expect(impatient(Job::of_processes(4)), &[0, 1, 2], timed_out(3, Stall::Silent), |comm| {
+        let _busy = comm.busy();
         signal_if(&comm, 3, Signal::SIGSTOP);
         comm.broadcast(&mut 0, 3)
     });
@@ -189,13 +190,19 @@ fn a_timeout_names_the_rank_that_holds_up_the_others() {
 }
 
 #[test]
+fn a_sender_that_hangs_is_named() {
+    expect(impatient(Job::of_all_transports(4)), &[0, 1, 2, 3], timed_out(0, Stall::Absent), |comm| {
+        if comm.rank() == 0 { poll(&comm) } else { comm.broadcast(&mut 0, 0) }
+    });
+}
+
+#[test]
 fn idle_roots_and_working_ranks_never_time_out() {
     let body = |comm: HostComm| {
         let pause = TIMEOUT * 3 / 2;
         let pair = comm.split(Some(comm.rank() / 2), 0)?.unwrap();
         match comm.rank() {
-            0 => std::thread::sleep(pause),
-            2 => {
+            0 | 2 => {
                 let _busy = comm.busy();
                 std::thread::sleep(pause);
             }
@@ -205,7 +212,13 @@ fn idle_roots_and_working_ranks_never_time_out() {
             }),
             _ => {}
         }
-        if comm.rank() < 2 { pair.broadcast(&mut 0, 0) } else { pair.sync(false) }
+        if comm.rank() < 2 { pair.broadcast(&mut 0, 0)? } else { pair.sync(false)? }
+        // Ranks that wait only through another are excused too.
+        let _busy = (comm.rank() == 0).then(|| comm.busy());
+        if comm.rank() == 0 {
+            std::thread::sleep(pause);
+        }
+        comm.broadcast(&mut 0, 0)
     };
     for mut running in impatient(Job::of_each_kind(6)).iter().map(|job| job.start(body)).collect::<Vec<_>>() {
         assert_eq!(running.results(0..6), vec![Ok(()); 6]);
@@ -214,8 +227,11 @@ fn idle_roots_and_working_ranks_never_time_out() {
 
 #[test]
 fn a_cycle_of_waits_times_out() {
-    let body = |comm: HostComm| if comm.rank() == 0 { comm.sync(false) } else { comm.recv(0) };
-    expect(impatient(Job::of_each_kind(2)), &[0, 1], timed_out(0, Stall::Deadlocked), body);
+    let body = |comm: HostComm| comm.recv(1 - comm.rank());
+    for mut running in impatient(Job::of_each_kind(2)).iter().map(|job| job.start(body)).collect::<Vec<_>>() {
+        let results = running.results(0..2);
+        assert!((0..2).any(|rank| results == vec![Err(timed_out(rank, Stall::Deadlocked)); 2]), "{results:?}");
+    }
 }
 
 fn expect_mismatch(words: &str, body: Body) {

@@ -1,6 +1,12 @@
-//! `rankwise generate` as the ranks of another starter.
+//! `rankwise generate` as the ranks of a group, under each starter.
 
-use std::process::Output;
+use std::fs::File;
+use std::io::Write;
+use std::process::{Command, Output};
+use std::thread::{sleep, spawn};
+use std::time::Duration;
+
+use nix::sys::stat::Mode;
 
 use crate::job::{HYDRA, MPIRUN, command_of};
 
@@ -44,4 +50,34 @@ fn a_failure_of_all_ranks_is_printed_once() {
         let messages = String::from_utf8_lossy(&output.stderr).matches("error: ").count();
         assert!(!output.status.success() && messages == 1, "{starter} {options:?}: {output:?}");
     }
+}
+
+#[test]
+fn an_input_that_opens_late_or_pauses_is_no_timeout() {
+    let (none, pause) = (Duration::ZERO, Duration::from_millis(4500));
+    let run = |transport, (before_opening, between_lines)| {
+        let folder = tempfile::tempdir().unwrap();
+        let input = folder.path().join("input");
+        nix::unistd::mkfifo(&input, Mode::S_IRWXU).unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_rankwise"));
+        command.args(["generate", "--model", MODEL, "--device", "cpu", "--max-tokens", "2", "--input"]).arg(&input);
+        command.args(["-n", "2", "--comm", transport, "--comm-timeout", "3"]).env("XDG_STATE_HOME", folder.path());
+        spawn(move || {
+            sleep(before_opening);
+            let mut input = File::options().write(true).open(input)?;
+            writeln!(input, r#"{{"prompt": "one"}}"#)?;
+            sleep(between_lines);
+            writeln!(input, r#"{{"prompt": "two"}}"#)
+        });
+        let output = command.output().unwrap();
+        let answers = String::from_utf8_lossy(&output.stdout).matches("token_ids").count();
+        assert!(output.status.success() && answers == 2, "{transport}: {output:?}");
+    };
+    std::thread::scope(|scope| {
+        for transport in ["shm", "tcp"] {
+            for pauses in [(pause, none), (none, pause)] {
+                scope.spawn(move || run(transport, pauses));
+            }
+        }
+    });
 }

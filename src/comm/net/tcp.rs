@@ -38,7 +38,7 @@ impl Network for Tcp {
         }
         for (member, &rank) in ranks.iter().enumerate().take(me) {
             let mut arrival = Arrival { control, key: (wait.context, lane, rank), socket: None };
-            wait.asleep().for_message(rank, &mut arrival)?;
+            wait.asleep().for_peer(rank, &mut arrival)?;
             peers.push(Peer::new(member, rank, arrival.socket.expect("the wait has ended")));
         }
         Ok(Box::new(TcpWire { peers, me }))
@@ -193,7 +193,7 @@ impl Wire for TcpWire {
 
     fn fetch(&mut self, from: usize, wait: &Wait) -> Result<(Header, &[u8])> {
         let peer = self.peer(from);
-        wait.for_message(peer.rank, peer)?;
+        wait.for_peer(peer.rank, peer)?;
         let end = peer.frame_end();
         if peer.filled < end {
             return Err(wait.lost(peer.rank));

@@ -232,7 +232,7 @@ impl Reader {
     pub fn fetch(&self, writer: Peer, wait: &Wait) -> Result<(Header, &[u8])> {
         let (slot, stamp) = (self.ring.slot(self.next), self.next.wrapping_add(1));
         let ready = || slot.stamp.load(Acquire) == stamp;
-        wait.for_message(writer.rank, &mut Change { peer: writer, bell: &self.ring.bells().posted, ready })?;
+        wait.for_peer(writer.rank, &mut Change { peer: writer, bell: &self.ring.bells().posted, ready })?;
         // SAFETY: the stamp published the slot, and the writer leaves it alone until `release`, which ends this borrow.
         let (len, words) = unsafe { (*slot.len.get() as usize, &*slot.words.get()) };
         let header = Header { call: Call(words[0]), total: words[1] };
