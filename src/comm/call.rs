@@ -90,7 +90,8 @@ impl fmt::Display for Call {
     }
 }
 
-/// A digest of a type's name (FNV-1a), since postcard would read the bytes of one type as another.
+/// A digest of a type's name (FNV-1a), so that the bytes of one type are never read as another.
+#[inline]
 pub(super) fn type_digest<T>() -> u32 {
     std::any::type_name::<T>().bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x100_0193))
 }

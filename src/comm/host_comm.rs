@@ -111,7 +111,7 @@ impl HostComm {
     /// Overwrites `data` with that of rank `root`. It must be as long on every rank.
     pub fn broadcast_slice<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
         self.group.check_rank(root)?;
-        self.group.collective(Call::new(Op::BroadcastSlice, root, size_of::<T>() as u32), |tiers, wait| {
+        self.group.collective(Call::new(Op::BroadcastSlice, root, type_digest::<T>()), |tiers, wait| {
             tiers.broadcast(&self.group.placement, root, &mut Sink::Exact(cast_slice_mut(data)), wait)
         })
     }
@@ -137,7 +137,7 @@ impl HostComm {
         if room != n_ranks * each {
             return Err(CommError::Invalid(format!("can't gather {n_ranks} × {each} elements into a slice of {room}")));
         }
-        self.group.collective(Call::new(Op::AllGatherSlice, 0, size_of::<T>() as u32), |tiers, wait| {
+        self.group.collective(Call::new(Op::AllGatherSlice, 0, type_digest::<T>()), |tiers, wait| {
             if n_ranks == 1 {
                 all.copy_from_slice(mine);
                 return Ok(());
@@ -182,13 +182,13 @@ impl HostComm {
 
     /// Like [`Self::send`], for plain data.
     pub fn send_slice<T: Pod>(&self, data: &[T], to: usize) -> Result<()> {
-        let call = Call::new(Op::SendSlice, 0, size_of::<T>() as u32);
+        let call = Call::new(Op::SendSlice, 0, type_digest::<T>());
         self.group.with_peer((Direction::To, to), call, |level, wait| level.send(cast_slice(data), wait))
     }
 
     /// Overwrites `data` with the next slice that rank `from` [sent](Self::send_slice), which must be as long.
     pub fn recv_slice<T: Pod>(&self, data: &mut [T], from: usize) -> Result<()> {
-        let call = Call::new(Op::SendSlice, 0, size_of::<T>() as u32);
+        let call = Call::new(Op::SendSlice, 0, type_digest::<T>());
         self.group.with_peer((Direction::From, from), call, |level, wait| {
             level.receive(0, &mut Sink::Exact(cast_slice_mut(data)), wait)
         })

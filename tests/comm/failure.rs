@@ -267,6 +267,14 @@ fn different_types_are_an_error() {
 }
 
 #[test]
+fn slices_of_different_types_of_one_size_are_an_error() {
+    expect_mismatch("types", |comm| match comm.rank() {
+        2 => comm.all_gather_slice(&[1u32], &mut [0; 3]),
+        _ => comm.all_gather_slice(&[1f32], &mut [0.0; 3]),
+    });
+}
+
+#[test]
 fn ranks_that_each_await_another_root_get_an_error() {
     expect_mismatch("from root", |comm| comm.broadcast(&mut 0, (comm.rank() + 1) % 3));
 }
