@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -59,7 +59,12 @@ enum Ticket {
 type Unclaimed = Mutex<Vec<Option<HostComm>>>;
 
 /// The groups of threads that can be imported in this process.
-static THREAD_GROUPS: Mutex<BTreeMap<u128, Weak<Unclaimed>>> = Mutex::new(BTreeMap::new());
+static THREAD_GROUPS: Mutex<BTreeMap<u128, Arc<Unclaimed>>> = Mutex::new(BTreeMap::new());
+
+/// Whether a rank may still come. Threads don't wait for each other to join, so the first may have dropped its id.
+fn is_open(group: &Arc<Unclaimed>) -> bool {
+    Arc::strong_count(group) > 1 || lock(group).iter().flatten().any(|comm| comm.check().is_ok())
+}
 
 /// The id of a group that is being formed.
 ///
@@ -114,8 +119,8 @@ impl HostGroupId {
     pub fn initialize(&mut self) -> Result<()> {
         if self.transport == Transport::Thread {
             let (key, mut groups) = (rand::random(), lock(&THREAD_GROUPS));
-            groups.retain(|_, group| group.strong_count() > 0);
-            groups.insert(key, Arc::downgrade(self.threads.insert(Arc::default())));
+            groups.retain(|_, group| is_open(group));
+            groups.insert(key, self.threads.insert(Arc::default()).clone());
             self.ticket = Some(Ticket::Threads(key));
             return Ok(());
         }
@@ -156,9 +161,8 @@ impl HostGroupId {
             return Err(CommError::Mismatch(format!("rank 0 uses the transport {theirs} but this rank uses {ours}")));
         }
         if let Ticket::Threads(key) = &ticket {
-            let elsewhere =
-                || CommError::Invalid("a group of threads can be joined only while its process holds its id".into());
-            self.threads = Some(lock(&THREAD_GROUPS).get(key).and_then(Weak::upgrade).ok_or_else(elsewhere)?);
+            let elsewhere = || CommError::Invalid("that group of threads is of another process, or has ended".into());
+            self.threads = Some(lock(&THREAD_GROUPS).get(key).cloned().ok_or_else(elsewhere)?);
         }
         self.ticket = Some(ticket);
         Ok(())

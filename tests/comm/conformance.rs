@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rankwise::comm::{CommError, HostComm, RedOp, Transport};
+use rankwise::comm::{CommError, HostComm, HostGroupId, RedOp, Transport};
 
 use crate::job::{Job, Outcome, Start};
 use crate::program;
@@ -203,6 +203,19 @@ fn shared_memory_has_no_name_to_leak_or_fill_dev_shm() {
         assert!(maps.contains("/memfd:rankwise") && !maps.contains("/dev/shm"));
         comm.sync(false)
     });
+}
+
+#[test]
+fn a_thread_can_join_after_rank_0_has_dropped_its_id() -> Outcome {
+    let [mut first, mut second, mut unrelated] = ["thread"; 3].map(|backend| HostGroupId::new(backend).unwrap());
+    first.initialize()?;
+    let exported = first.export()?;
+    first.create_communicator(2, 0, 0)?.send(&7, 1)?;
+    drop(first);
+    unrelated.initialize()?;
+    second.import(&exported)?;
+    assert_eq!(second.create_communicator(2, 1, 0)?.recv::<i32>(0)?, 7);
+    Ok(())
 }
 
 #[test]
