@@ -10,6 +10,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
 
+use crate::comm::retry;
+
 /// The largest frame, which holds the roster of some 10,000 ranks.
 const MAX_FRAME: usize = 8 << 20;
 
@@ -66,8 +68,8 @@ pub fn send_descriptor(socket: &Socket, fd: BorrowedFd) -> io::Result<()> {
 pub fn receive_descriptor(socket: &Socket) -> io::Result<OwnedFd> {
     let (mut byte, mut space) = ([0], nix::cmsg_space!(i32));
     let mut data = [IoSliceMut::new(&mut byte)];
-    let message = recvmsg::<()>(socket.as_raw_fd(), &mut data, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
-    match message.cmsgs()?.next() {
+    let (from, flags) = (socket.as_raw_fd(), MsgFlags::MSG_CMSG_CLOEXEC);
+    match retry(|| Ok(recvmsg::<()>(from, &mut data, Some(&mut space), flags)?.cmsgs()?.next()))? {
         // SAFETY: the kernel has just made this descriptor for us, and nothing else owns it.
         Some(ControlMessageOwned::ScmRights(fds)) if fds.len() == 1 => Ok(unsafe { OwnedFd::from_raw_fd(fds[0]) }),
         _ => Err(io::ErrorKind::UnexpectedEof.into()),

@@ -12,6 +12,7 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::comm::error::{CommError, OrSystem, Result};
+use crate::comm::retry;
 
 /// A multiple of every page size.
 const GRAIN: usize = 64 << 10;
@@ -100,13 +101,4 @@ fn padded(len: usize) -> usize {
 fn first_word(map: &MmapRaw) -> &AtomicU64 {
     // SAFETY: a mapping is page-aligned and not empty, and every process uses its first word only as this atomic.
     unsafe { AtomicU64::from_ptr(map.as_mut_ptr().cast()) }
-}
-
-fn retry(call: impl Fn() -> nix::Result<()>) -> nix::Result<()> {
-    loop {
-        match call() {
-            Err(nix::Error::EINTR) => {}
-            done => return done,
-        }
-    }
 }
