@@ -1,5 +1,6 @@
 //! What every transport must do when all goes well.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use rankwise::comm::{CommError, HostComm, HostGroupId, RedOp, Transport};
@@ -132,12 +133,10 @@ fn under_every_starter() {
 
 #[test]
 fn across_network_namespaces_with_one_host_name_and_one_bridge_address() {
-    if let Some(job) = Job::in_namespaces(4) {
-        job.passes(|comm| {
-            assert_eq!(comm.n_nodes(), 2);
-            suite(comm)
-        });
-    }
+    Job::in_namespaces(4).passes(|comm| {
+        assert_eq!(comm.n_nodes(), 2);
+        suite(comm)
+    });
 }
 
 #[test]
@@ -193,6 +192,35 @@ fn thirty_jobs_start_at_once() {
     let running: Vec<_> = jobs.map(|job| job.start(|comm| comm.sync(false))).collect();
     for mut job in running {
         assert_eq!(job.results(0..2), [Ok(()), Ok(())]);
+    }
+}
+
+/// This process's descriptors, threads, mappings and megabytes of shared memory.
+fn holdings() -> [usize; 4] {
+    let list = |folder| std::fs::read_dir(folder).unwrap().flatten().map(|entry| entry.path());
+    let is_arena = |fd: &std::path::PathBuf| fd.read_link().is_ok_and(|to| to.starts_with("/memfd:rankwise (deleted)"));
+    let blocks: u64 = list("/proc/self/fd").filter(is_arena).map(|fd| fd.metadata().unwrap().blocks()).sum();
+    let mappings = std::fs::read_to_string("/proc/self/maps").unwrap().matches("/memfd:rankwise").count();
+    [list("/proc/self/fd").count(), list("/proc/self/task").count(), mappings, (blocks >> 11) as usize]
+}
+
+#[test]
+fn dropped_groups_leave_nothing_behind() {
+    for job in Job::of_processes(3) {
+        job.passes(|comm| {
+            let before = holdings();
+            for _ in 0..60 {
+                let part = comm.split(Some(0), 0)?.unwrap();
+                part.broadcast_slice(&mut vec![0u8; 512 << 10], 0)?;
+                part.send(&0, (part.rank() + 1) % 3)?;
+                part.recv::<i32>((part.rank() + 2) % 3)?;
+            }
+            comm.sync(false)?;
+            // A long wait may have opened a link to each other rank, and the last calls' threads may still be ending.
+            let after = holdings();
+            assert!(before.iter().zip(after).all(|(before, after)| after < before + 16), "{before:?} to {after:?}");
+            Ok(())
+        });
     }
 }
 

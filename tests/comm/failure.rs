@@ -5,6 +5,8 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, raise};
 use rankwise::comm::{Cause, CommError, HostComm, HostGroupId, RedOp, Stall, Transport};
 
+#[cfg(feature = "mpi")]
+use crate::job::Start;
 use crate::job::{Body, Job, Outcome, command_of};
 
 /// Long enough that a loaded machine doesn't silence a healthy rank.
@@ -161,9 +163,8 @@ fn a_stopped_rank_0_is_named() {
 }
 
 #[test]
-fn a_cut_link_is_a_timeout_that_names_a_rank_beyond_it() {
-    let Some(job) = Job::in_namespaces(4) else { return };
-    let results = job.with_timeout(TIMEOUT).run(|comm| {
+fn a_cut_link_between_namespaces_is_a_timeout_that_names_a_rank_beyond_it() {
+    let results = Job::in_namespaces(4).with_timeout(TIMEOUT).run(|comm| {
         comm.sync(false)?;
         if comm.rank() == 3 {
             assert!(command_of("ip link set cable down").status().unwrap().success());
@@ -212,7 +213,11 @@ fn idle_roots_and_working_ranks_never_time_out() {
             }),
             _ => {}
         }
-        if comm.rank() < 2 { pair.broadcast(&mut 0, 0)? } else { pair.sync(false)? }
+        if comm.rank() < 2 {
+            pair.broadcast(&mut 0, 0)?
+        } else {
+            pair.sync(false)?
+        }
         // Ranks that wait only through another are excused too.
         let _busy = (comm.rank() == 0).then(|| comm.busy());
         if comm.rank() == 0 {
@@ -346,13 +351,14 @@ fn on_mpi_a_panic_aborts_the_job() {
             std::thread::park();
         }
     });
-    assert!(!running.succeeds());
+    let status = running.failure().expect("the job fails");
+    // Hydra's status also depends on how it ended the other rank.
+    assert!(status.code() == Some(101) || Start::linked_mpi() == Start::Hydra, "{status}");
 }
 
 #[cfg(feature = "mpi")]
 #[test]
 fn an_mpi_library_of_another_starter_is_an_error() {
-    use crate::job::Start;
     let start = if Start::linked_mpi() == Start::Mpirun { Start::Hydra } else { Start::Mpirun };
     for result in (Job { start, ..Job::new(Transport::Mpi, 2) }).run(|_| Ok(())) {
         assert!(result.unwrap_err().to_string().contains("rank 0 of 1"));

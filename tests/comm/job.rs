@@ -20,7 +20,7 @@ const MARK: &str = "rank-result ";
 
 pub const MPIRUN: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe";
 pub const HYDRA: &str = "mpiexec.mpich";
-pub const UNSHARE: &str = "unshare --map-root-user --net --pid --mount-proc --kill-child";
+const UNSHARE: &str = "unshare --map-root-user --net --pid --mount-proc --kill-child";
 
 pub fn command_of(words: &str) -> Command {
     let mut words = words.split(' ');
@@ -63,10 +63,13 @@ impl Job {
         Self { start: Start::Nodes(nodes), ..Self::new(Transport::Auto, n_ranks) }
     }
 
-    /// `None` where the system allows this user no namespaces.
-    pub fn in_namespaces(n_ranks: usize) -> Option<Self> {
-        let allowed = command_of(UNSHARE).arg("true").status().is_ok_and(|status| status.success());
-        allowed.then(|| Self { start: Start::Namespaces, ..Self::new(Transport::Auto, n_ranks) })
+    pub fn in_namespaces(n_ranks: usize) -> Self {
+        assert!(
+            std::env::var_os(SETTINGS).is_some() || command_of(UNSHARE).arg("true").status().is_ok_and(|s| s.success()),
+            "this test needs namespaces, but `{UNSHARE} true` fails here; allow unprivileged user namespaces, \
+             run a container with --privileged, or leave it out with `-- --skip namespaces`"
+        );
+        Self { start: Start::Namespaces, ..Self::new(Transport::Auto, n_ranks) }
     }
 
     /// A job on each transport that makes processes and needs no starter, and one across two nodes.
@@ -239,9 +242,14 @@ impl Running {
         ranks.into_iter().map(&mut result_of).collect()
     }
 
+    /// Waits for the processes, and returns the status of the first that failed.
+    pub fn failure(&mut self) -> Option<ExitStatus> {
+        self.children.iter_mut().map(|child| exit_of(child, HANG).expect("a hung job")).find(|status| !status.success())
+    }
+
     /// Waits for the processes, and says whether all exited with 0 and left no group file.
-    pub fn succeeds(&mut self) -> bool {
-        let succeeded = self.children.iter_mut().all(|child| exit_of(child, HANG).expect("a hung job").success());
+    fn succeeds(&mut self) -> bool {
+        let succeeded = self.failure().is_none();
         let is_group_file = |entry: std::fs::DirEntry| entry.path().extension().is_some_and(|end| end == "group");
         succeeded && !self.folder.path().read_dir().unwrap().flatten().any(is_group_file)
     }
