@@ -215,6 +215,11 @@ impl HostComm {
         self.group.world.health.check()
     }
 
+    /// How long a rank may keep others waiting.
+    pub fn timeout(&self) -> Duration {
+        self.group.world.health.timeout
+    }
+
     /// Restarts the timeout of ranks that wait for this one. Every operation does that too.
     pub fn progress(&self) {
         self.group.world.health.note_progress();

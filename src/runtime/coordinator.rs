@@ -148,9 +148,11 @@ impl RankTask {
         let mut rank = LlmRankRuntime::load(open()?, &plan, &artifacts)?;
         let _ = loaded.send((plan.placement.device(), rank.limits));
         drop((loading, loaded, artifacts));
-        match inbox {
+        let served = match inbox {
             Some(inbox) => Leader::new(&mut rank, inbox).run(),
             None => rank.follow(),
-        }
+        };
+        // Before the rank is dropped, which may wait for its peers.
+        served.inspect_err(|error| _ = plan.comm.abort(error))
     }
 }

@@ -34,6 +34,17 @@ pub(super) struct LlmRankRuntime<B: Backend> {
 impl<B: Backend> LlmRankRuntime<B> {
     /// Loads the shard, and agrees with the other ranks on the size of the KV cache. *Collective.*
     pub fn load(mut backend: B, plan: &RankPlan, artifacts: &ModelArtifacts) -> Result<Self, RuntimeError> {
+        // Dropping a backend may wait for its peers, so they must hear of a failure first.
+        let (decoder, limits, capacity) =
+            Self::fill(&mut backend, plan, artifacts).inspect_err(|error| _ = plan.comm.abort(error))?;
+        Ok(Self { backend, decoder, comm: plan.comm.clone(), limits, capacity, in_flight: 0, steps: 0 })
+    }
+
+    fn fill(
+        backend: &mut B,
+        plan: &RankPlan,
+        artifacts: &ModelArtifacts,
+    ) -> Result<(Decoder<B>, Limits, Capacity), RuntimeError> {
         let RankPlan { comm, shard, dtype, .. } = plan;
         activity::note_placement(plan.placement);
         let (config, weights) = (artifacts.config(), artifacts.weights(*dtype));
@@ -46,7 +57,7 @@ impl<B: Backend> LlmRankRuntime<B> {
                 HumanBytes(spare)
             )));
         }
-        let decoder = Decoder::load(&mut backend, config, &weights, shard)?;
+        let decoder = Decoder::load(backend, config, &weights, shard)?;
 
         let page_bytes = shard.geometry(config, *dtype).kv_bytes_per_token() * B::PAGE_TOKENS;
         let useful = plan.limits.max_seqs * plan.limits.max_len.div_ceil(B::PAGE_TOKENS);
@@ -57,7 +68,7 @@ impl<B: Backend> LlmRankRuntime<B> {
         backend.allocate_pages(capacity.pages)?;
         tracing::info!("loaded {shard:?} in {dtype}: {} of weights, {capacity:?}", HumanBytes(needed));
         activity::note_steps(0);
-        Ok(Self { backend, decoder, comm: comm.clone(), limits, capacity, in_flight: 0, steps: 0 })
+        Ok((decoder, limits, capacity))
     }
 
     /// On the leader: has every rank carry out `command`.

@@ -1,12 +1,12 @@
 //! Each failure gives one clear message, on one rank or several. The harness checks that nothing is left running.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::Stdio;
 
 use serde_json::json;
 
-use crate::harness::{answer, copy_of, generate, parse_lines, patch, run, tiny};
+use crate::harness::{answer, copy_of, generate, parse_lines, patch, rankwise, run, tiny};
 
 #[track_caller]
 fn assert_one_message(model: impl AsRef<Path>, options: &str, prompt: &str, words: &str) {
@@ -119,4 +119,25 @@ fn a_killed_rank_ends_the_job_and_is_named() {
     let message = String::from_utf8(output.stderr).unwrap();
     assert!(!output.status.success() && message.starts_with("error: rank 2"), "{message}");
     assert!(ranks.split_whitespace().all(|pid| !Path::new("/proc").join(pid).exists()));
+}
+
+/// The ranks have torchrun's variables, but no starter that would end the survivor.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_rank_that_loses_its_nccl_peer_names_it_and_exits() {
+    let home = tempfile::tempdir().unwrap();
+    let [mut leader, mut follower] = ["0", "1"].map(|rank| {
+        let mut command = rankwise();
+        command.args("generate --raw --ignore-eos --temperature 100 hi --group-file".split(' '));
+        command.arg(home.path().join("group")).arg("--model").arg(tiny("qwen3-default"));
+        command.envs([("TORCHELASTIC_RUN_ID", "test"), ("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", "2")]);
+        command.envs([("LOCAL_WORLD_SIZE", "2"), ("NCCL_HOSTID", rank), ("NCCL_SOCKET_IFNAME", "lo")]);
+        command.env("XDG_STATE_HOME", home.path()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    });
+    let streaming = leader.stdout.as_mut().unwrap().read_exact(&mut [0; 4]);
+    follower.kill().unwrap();
+    follower.wait().unwrap();
+    let output = leader.wait_with_output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(streaming.is_ok() && output.status.code() == Some(1) && message.contains("rank 1 died"), "{message}");
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use cudarc::nvrtc::{result, sys};
 use sha2::{Digest, Sha256};
 
+use super::library::{driver_version, nvrtc_version};
 use super::{CudaError, Library, Result};
 
 const PRELUDE: &str = include_str!("prelude.cuh");
@@ -79,7 +80,15 @@ impl Source {
 
     /// As [`compile`](Self::compile), through the user's cache folder.
     pub(super) fn compile_cached(&self, target: Target) -> Result<Vec<u8>> {
-        let Some(path) = self.cache_path(target) else { return self.compile(target) };
+        let (nvrtc, driver) = (nvrtc_version()?, driver_version()?);
+        if nvrtc.0 > driver.0 {
+            let (new, old) = (nvrtc.0, driver.0);
+            return Err(CudaError::Unsupported(format!(
+                "the driver supports CUDA {old}, but the NVRTC found is CUDA {new}'s; update the driver, \
+                 or put the libraries of CUDA {old} on LD_LIBRARY_PATH in its place"
+            )));
+        }
+        let Some(path) = self.cache_path(target, nvrtc) else { return self.compile(target) };
         if let Some(image) = read_entry(&path) {
             return Ok(image);
         }
@@ -99,12 +108,8 @@ impl Source {
             .concat()
     }
 
-    /// The driver's version is part of the key, since an older driver cannot load a newer compiler's image.
-    fn cache_path(&self, target: Target) -> Option<PathBuf> {
-        let mut driver = 0;
-        // SAFETY: the call writes one integer, and the driver is loaded because a device is open.
-        unsafe { cudarc::driver::sys::cuDriverGetVersion(&mut driver) }.result().ok()?;
-        let key = Sha256::digest(format!("{driver} {:?} {}", self.options(target), self.text()));
+    fn cache_path(&self, target: Target, nvrtc: (i32, i32)) -> Option<PathBuf> {
+        let key = Sha256::digest(format!("{nvrtc:?} {:?} {}", self.options(target), self.text()));
         let key = u128::from_le_bytes(*key.first_chunk()?);
         Some(dirs::cache_dir()?.join(format!("rankwise/kernels/{}-{target}-{key:032x}", self.name)))
     }

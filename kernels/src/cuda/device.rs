@@ -1,4 +1,4 @@
-//! Finding GPUs and their libraries, and reading each device's limits.
+//! Finding GPUs, and reading each device's limits.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -6,52 +6,13 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
-use super::{CudaError, Result, Target};
+use super::library::{driver_version, nvrtc_lacks};
+use super::{CudaError, Library, Result, Target};
 
 /// Set to `compute_80` to run the Ampere paths, as PTX, on a later GPU.
 const TARGET_VARIABLE: &str = "RANKWISE_CUDA_TARGET";
 /// The least shared memory per block among Ampere and later GPUs.
 const PORTABLE_SHARED_BYTES: usize = 99 * 1024;
-
-/// A CUDA library that is loaded at run time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Library {
-    /// The driver.
-    Driver,
-    /// The run-time compiler.
-    Nvrtc,
-    /// The matrix library.
-    CublasLt,
-}
-
-impl Library {
-    /// The name of the library's file.
-    pub fn file_name(self) -> &'static str {
-        match self {
-            Self::Driver => "libcuda.so",
-            Self::Nvrtc => "libnvrtc.so",
-            Self::CublasLt => "libcublasLt.so",
-        }
-    }
-
-    /// Whether the library can be loaded.
-    pub fn is_present(self) -> bool {
-        // SAFETY: these only open NVIDIA's libraries, whose initializers have no preconditions.
-        unsafe {
-            match self {
-                Self::Driver => sys::is_culib_present(),
-                Self::Nvrtc => cudarc::nvrtc::sys::is_culib_present(),
-                Self::CublasLt => cudarc::cublaslt::sys::is_culib_present(),
-            }
-        }
-    }
-
-    /// Fails, naming each of `libraries` that cannot be loaded.
-    pub fn require(libraries: &[Self]) -> Result<()> {
-        let missing: Vec<_> = libraries.iter().filter(|it| !it.is_present()).map(|it| it.file_name()).collect();
-        if missing.is_empty() { Ok(()) } else { Err(CudaError::MissingLibraries(missing)) }
-    }
-}
 
 /// What kernels may assume of one device.
 #[derive(Clone, Debug)]
@@ -64,6 +25,8 @@ pub struct DeviceLimits {
     pub shared_bytes: usize,
     /// The size of the L2 cache, in bytes.
     pub l2_bytes: usize,
+    /// Whether a kernel can start before the last has ended, in a graph too, which needs a CUDA 12.3 driver.
+    pub dependent_launch: bool,
 }
 
 /// One GPU's primary context. Cheap to clone.
@@ -192,11 +155,13 @@ fn read_limits(device: sys::CUdevice) -> Result<DeviceLimits> {
             "{name} has compute capability {major}.{minor}, and the kernels need 8.0 (Ampere) or later"
         )));
     }
+    let capability = (major * 10 + minor) as u32;
     let (target, shared_bytes) = match std::env::var_os(TARGET_VARIABLE) {
-        None => (
-            Target::Native((major * 10 + minor) as u32),
-            read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-        ),
+        None if nvrtc_lacks(capability) => {
+            tracing::warn!("NVRTC is too old for compute capability {major}.{minor}, so Ampere's kernels run instead");
+            (Target::Portable, PORTABLE_SHARED_BYTES)
+        }
+        None => (Target::Native(capability), read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?),
         Some(name) if name == "compute_80" => (Target::Portable, PORTABLE_SHARED_BYTES),
         Some(name) => {
             return Err(CudaError::Unsupported(format!("{TARGET_VARIABLE} is {name:?}; unset it or use compute_80")));
@@ -207,5 +172,6 @@ fn read_limits(device: sys::CUdevice) -> Result<DeviceLimits> {
         multiprocessors: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         shared_bytes,
         l2_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+        dependent_launch: target.is_hopper_or_later() && driver_version()? >= (12, 3),
     })
 }

@@ -171,7 +171,7 @@ impl Kernel {
             attributes[0].value.clusterDim =
                 sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: launch.cluster as u32, y: 1, z: 1 };
         }
-        if launch.dependent && self.module.0.device.limits().target.is_hopper_or_later() {
+        if launch.dependent && self.module.0.device.limits().dependent_launch {
             attributes[1].id = AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
             attributes[1].value.programmaticStreamSerializationAllowed = 1;
         }

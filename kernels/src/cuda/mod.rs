@@ -7,14 +7,16 @@ mod compile;
 mod device;
 mod error;
 mod kernel;
+mod library;
 mod memory;
 mod stream;
 mod tensor_map;
 
 pub use compile::{Source, Target};
-pub use device::{Device, DeviceLimits, Library};
+pub use device::{Device, DeviceLimits};
 pub use error::{CudaError, Result};
 pub use kernel::{Kernel, Launch, Module};
+pub use library::Library;
 pub use memory::{Buffer, DevicePtr, Pinned};
 pub use stream::{Event, Graph, Stream};
 pub use tensor_map::TensorMap;

@@ -166,8 +166,15 @@ impl Event {
     /// The device time from `start` to this event, both [`timed`](Self::timed). Waits for this one.
     pub fn since(&self, start: &Self) -> Result<Duration> {
         self.synchronize()?;
-        // SAFETY: both events are live.
-        let milliseconds = unsafe { result::event::elapsed(start.event, self.event) }?;
+        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
+        let mut milliseconds = 0f32;
+        // SAFETY: the signature is that of `cuda.h`, and both events are live.
+        unsafe {
+            // cudarc calls a second version of this function, which drivers before CUDA 12.8 lack.
+            let elapsed = sys::culib().get::<Elapsed>("cuEventElapsedTime");
+            let elapsed = elapsed.map_err(|error| CudaError::Unsupported(error.to_string()))?;
+            elapsed(&mut milliseconds, start.event, self.event).result()?;
+        }
         Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
     }
 }

@@ -31,7 +31,9 @@ DEVICE void sync_named(u32 barrier, u32 threads) { asm volatile("bar.sync %0, %1
 DEVICE u32 warpgroup() { return __shfl_sync(ALL_LANES, threadIdx.x / 128, 0); }
 
 // Describes an operand in shared memory by the bytes between its 8 x 8 tiles along the two directions.
-DEVICE u64 operand(u32 address, u32 along_sum, u32 across) { return address >> 4 | (along_sum >> 4) << 16 | u64(across >> 4) << 32; }
+DEVICE u64 operand(u32 address, u32 along_sum, u32 across) {
+    return (address & 0x3ffff) >> 4 | (along_sum >> 4) << 16 | u64(across >> 4) << 32;
+}
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

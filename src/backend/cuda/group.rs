@@ -12,13 +12,18 @@ use crate::comm::HostComm;
 /// Left free on the card for graphs and for the libraries' own allocations.
 const RESERVE_BYTES: usize = 1 << 30;
 
-/// Picks the collectives for a tensor group: NCCL, unless ranks share a GPU. *Collective.*
-pub(super) fn connect(comm: &HostComm, stream: &Stream) -> Result<Box<dyn DeviceCollectives + Send>> {
+/// Picks the collectives for a tensor group that sums up to `most_values`: NCCL, unless ranks share a GPU.
+/// *Collective.*
+pub(super) fn connect(
+    comm: &HostComm,
+    stream: &Stream,
+    most_values: usize,
+) -> Result<Box<dyn DeviceCollectives + Send>> {
     // NCCL tells devices apart by host, so processes that each set their own NCCL_HOSTID may share one.
     let devices = comm.all_gather(&(stream.device().uuid()?, std::env::var("NCCL_HOSTID").ok()))?;
     if devices.len() > 1 && devices.iter().collect::<HashSet<_>>().len() == devices.len() {
         tracing::info!("joining {} ranks with NCCL", devices.len());
-        return Ok(Box::new(Nccl::join(comm, stream)?));
+        return Ok(Box::new(Nccl::join(comm, stream, most_values)?));
     }
     Ok(Box::new(HostStaged(comm.clone())))
 }

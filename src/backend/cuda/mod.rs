@@ -11,8 +11,9 @@ mod upload;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
-use rankwise_kernels::cuda::{Buffer, Device, Event, Graph, Library, Pinned, Stream};
+use rankwise_kernels::cuda::{Buffer, Device, Event, Graph, Pinned, Stream};
 use rankwise_kernels::decoder::PAGE_TOKENS;
 
 use self::batch::Shape;
@@ -23,7 +24,7 @@ pub use self::pass::CudaLinear;
 use self::pass::Pass;
 pub use self::sampler::{DeviceSampler, SampleRow, SamplerPlan};
 use self::upload::Uploader;
-use super::{Attention, Backend, Forward, Geometry, Limits, LinearWeights, Norm, Result, Step};
+use super::{Attention, Backend, BackendError, Forward, Geometry, Limits, LinearWeights, Norm, Result, Step};
 use crate::comm::HostComm;
 use crate::sampling::Sampled;
 
@@ -45,8 +46,9 @@ struct Flight {
 
 /// One rank's GPU.
 pub struct CudaBackend {
-    // Fields drop in order. Graphs hold the collectives' resources, and freeing memory waits for any kernel that
-    // only the collectives can abort.
+    // Fields drop in order. In a panic, the communicator tells the peers. Graphs hold the collectives' resources,
+    // and freeing memory waits for any kernel that only the collectives can abort.
+    comm: HostComm,
     graphs: HashMap<(Shape, SamplerPlan), Graph>,
     /// Short steps with prompt tokens that have run. Capturing pays only for a shape that recurs.
     seen: HashSet<(Shape, SamplerPlan)>,
@@ -60,13 +62,11 @@ pub struct CudaBackend {
     uploader: Option<Uploader>,
     memory: MemoryShare,
     stream: Arc<Stream>,
-    comm: HostComm,
 }
 
 impl CudaBackend {
     /// Opens GPU `ordinal` for a shard, on this thread, taking at most `utilization` of its memory. *Collective.*
     pub fn new(geometry: Geometry, limits: Limits, comm: HostComm, ordinal: usize, utilization: f64) -> Result<Self> {
-        Library::require(&[Library::Driver, Library::Nvrtc, Library::CublasLt])?;
         let device = Device::open(ordinal)?;
         tracing::info!("GPU {ordinal}: {}", device.name()?);
         let memory = MemoryShare::new(&comm, &device, utilization)?;
@@ -87,7 +87,7 @@ impl CudaBackend {
             flights: flights.collect::<Result<_>>()?,
             submitted: 0,
             uploader: None,
-            collectives: group::connect(&comm, &stream)?,
+            collectives: group::connect(&comm, &stream, limits.max_step_tokens * pass.geometry.hidden)?,
             pass,
             sampler,
             memory,
@@ -169,6 +169,7 @@ impl Backend for CudaBackend {
     }
 
     fn submit(&mut self, step: &Step, forward: &Forward<'_, Self>) -> Result<()> {
+        self.comm.check()?;
         for (slot, sampling) in &step.admitted {
             self.sampler.admit(&self.stream, *slot, sampling)?;
         }
@@ -196,10 +197,16 @@ impl Backend for CudaBackend {
 
     fn collect(&mut self) -> Result<Vec<Sampled>> {
         let flight = &self.flights[0];
+        let started = Instant::now();
         while !flight.done.is_reached()? {
             self.comm.check()?;
+            if self.comm.n_ranks() > 1 && started.elapsed() > self.comm.timeout() {
+                return Err(BackendError::Stalled(self.comm.timeout()));
+            }
             std::thread::yield_now();
         }
+        // A step whose collectives were aborted ends too, with garbage.
+        self.comm.check()?;
         let outcomes = flight.outcomes.clone().map(|index| self.sampler.outcome(index)).collect();
         self.flights.rotate_left(1);
         self.submitted -= 1;

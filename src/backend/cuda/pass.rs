@@ -9,7 +9,7 @@ use rankwise_kernels::decoder::{
 use super::DeviceCollectives;
 use super::batch::{Arrays, Layout, Shape};
 use crate::DType;
-use crate::backend::{Activation, Attention, Geometry, Limits, Norm, Result};
+use crate::backend::{Activation, Attention, BackendError, Geometry, Limits, Norm, Result};
 
 /// A matrix on the GPU.
 pub struct CudaLinear {
@@ -64,6 +64,9 @@ pub(super) struct Pass {
 
 impl Pass {
     pub fn new(stream: &Stream, geometry: Geometry, limits: Limits) -> Result<Self> {
+        if !geometry.mlp.is_multiple_of(8) {
+            return Err(BackendError::Unsupported("the GPU kernels need an MLP size that is a multiple of 8".into()));
+        }
         let spec = Specialization::new(geometry.dtype, geometry.hidden, geometry.head_dim)?;
         let attention = PagedAttention::new(stream, spec, &geometry.query_groups, limits.max_seqs)?;
         let layout = Layout { limits, table_len: limits.max_len.div_ceil(PAGE_TOKENS), attention: attention.work() };

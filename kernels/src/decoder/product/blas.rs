@@ -10,7 +10,7 @@ use cudarc::cublaslt::sys::{
 use cudarc::cublaslt::{result, sys};
 
 use crate::DType;
-use crate::cuda::{Buffer, Device, DevicePtr, Result, Stream};
+use crate::cuda::{Buffer, Device, DevicePtr, Library, Result, Stream};
 
 /// What NVIDIA recommends for Hopper and later.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -56,6 +56,7 @@ pub(super) struct Blas {
 
 impl Blas {
     pub fn new(device: &Device, dtype: DType) -> Result<Self> {
+        Library::require(&[Library::CublasLt])?;
         Ok(Self {
             plans: HashMap::new(),
             workspace: Buffer::uninitialized(device, WORKSPACE_BYTES)?,
