@@ -8,6 +8,7 @@ pub mod sampling;
 pub mod text;
 
 mod ids;
+mod json;
 mod scheduler;
 
 pub use ids::{Page, Slot, Token};

@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 
 use clap::{Args, ValueEnum};
 use rankwise::DType;
+use rankwise::model::{ModelConfig, Shard};
 use rankwise::runtime::{DeviceKind, LlmInferenceRuntime, ModelSource, ParallelExecutionConfig, RuntimeConfig};
 
 use super::exit::Status;
@@ -57,7 +58,7 @@ pub struct ModelOptions {
     max_num_batched_tokens: Option<NonZeroUsize>,
 
     /// The most of each GPU's memory to take
-    #[arg(long, value_name = "FRACTION", default_value_t = RuntimeConfig::default().gpu_memory_utilization)]
+    #[arg(long, value_name = "FRACTION", value_parser = fraction, default_value_t = RuntimeConfig::default().gpu_memory_utilization)]
     gpu_memory_utilization: f64,
 
     /// Build the model from its config.json alone, to measure speed; prompts must be token ids
@@ -76,6 +77,10 @@ impl ModelOptions {
         prepare: impl FnOnce() -> anyhow::Result<T>,
         lead: impl FnOnce(&LlmInferenceRuntime, T) -> anyhow::Result<Status>,
     ) -> anyhow::Result<Status> {
+        // With the config at hand, too many ranks are refused before any is started.
+        if let (Some(ranks @ 1..), Ok(config)) = (self.ranks.n_ranks(), ModelConfig::from_folder(self.model.as_ref())) {
+            Shard::new(&config, 0, ranks)?;
+        }
         self.ranks.run(|ranks| {
             let (leads, parallel) = match ranks {
                 Ranks::Joined(job) => (job.comm.rank() == 0, ParallelExecutionConfig::process(job)),
@@ -115,4 +120,8 @@ impl ModelOptions {
             parallel: ParallelExecutionConfig { comm_timeout: self.ranks.timeout(), ..parallel },
         }
     }
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|value| *value > 0.0 && *value <= 1.0).ok_or("expected a number above 0, up to 1")
 }

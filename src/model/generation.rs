@@ -40,7 +40,7 @@ impl GenerationDefaults {
         ids.sort_unstable();
         ids.dedup();
 
-        Ok(Self {
+        let defaults = Self {
             end_tokens: ids.into_iter().map(|id| Token(id as u32)).collect(),
             temperature: match json.get("do_sample")? {
                 Some(false) => Some(0.0),
@@ -51,7 +51,12 @@ impl GenerationDefaults {
             top_p: json.get("top_p")?,
             min_p: json.get("min_p")?,
             repetition_penalty: json.get("repetition_penalty")?,
-        })
+        };
+        defaults
+            .over(SamplingParams::default())
+            .validate(vocab, &[])
+            .map_err(|error| json.invalid(error.to_string()))?;
+        Ok(defaults)
     }
 
     /// `base`, with the options that the model sets in place of its own.

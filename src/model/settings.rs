@@ -49,7 +49,7 @@ impl Settings {
     /// The key's value, unless it is absent or `null`.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.values.get(key).unwrap_or(&Value::Null);
-        serde::Deserialize::deserialize(value).map_err(|cause| self.invalid(format!("`{key}`: {cause}")))
+        crate::json::read(value).map_err(|cause| self.invalid(format!("`{key}`: {cause}")))
     }
 
     /// Turns the absence of an optional value into an error.

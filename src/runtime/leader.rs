@@ -1,6 +1,7 @@
 //! The main loop, on rank 0: take orders, plan a step, run it on all ranks, hand out its tokens.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::mpsc::{Receiver, TryRecvError};
 
 use super::answer::Answer;
@@ -8,7 +9,7 @@ use super::rank::{Command, LlmRankRuntime};
 use super::{RequestError, RuntimeError};
 use crate::backend::Backend;
 use crate::sampling::Sampled;
-use crate::scheduler::{FinishReason, Progress, RequestId, Scheduler, Sequence};
+use crate::scheduler::{Progress, RequestId, Scheduler, Sequence};
 
 /// What callers' threads ask of the leader. It stops when they have all gone.
 pub(super) enum Order {
@@ -63,26 +64,29 @@ impl<'a, B: Backend> Leader<'a, B> {
                     self.answers.insert(sequence.id, answer);
                     self.scheduler.add(sequence);
                 }
-                Ok(Order::Cancel(id)) => self.end(id, Err(RequestError::Cancelled)),
+                Ok(Order::Cancel(id)) => self.cancel(id),
                 Ok(Order::WarmUp) => self.rank.announce(Command::WarmUp)?,
                 Err(reason) => return Ok(reason == TryRecvError::Empty),
             }
         }
     }
 
-    fn deliver(&mut self, Progress { id, sampled, finish }: Progress) {
-        let Sampled::Token(token, logprobs) = sampled else { return self.end(id, Err(RequestError::NoToken)) };
-        if let Some(reason) = self.answers.get_mut(&id).and_then(|answer| answer.push(token, logprobs, finish)) {
-            self.end(id, Ok(reason));
+    fn cancel(&mut self, id: RequestId) {
+        if let Some(answer) = self.answers.remove(&id) {
+            self.scheduler.remove(id);
+            answer.fail(RequestError::Cancelled);
         }
     }
 
-    fn end(&mut self, id: RequestId, outcome: Result<FinishReason, RequestError>) {
-        let Some(answer) = self.answers.remove(&id) else { return };
-        self.scheduler.remove(id);
-        match outcome {
-            Ok(reason) => answer.finish(reason),
-            Err(error) => answer.fail(error),
+    fn deliver(&mut self, Progress { id, sampled, finish }: Progress) {
+        let Entry::Occupied(mut answer) = self.answers.entry(id) else { return };
+        let Sampled::Token(token, logprobs) = sampled else { return answer.remove().fail(RequestError::NoToken) };
+        if let Some(reason) = answer.get_mut().push(token, logprobs, finish) {
+            // The scheduler knows nothing of stop strings.
+            if finish.is_none() {
+                self.scheduler.remove(id);
+            }
+            answer.remove().finish(reason);
         }
     }
 }

@@ -41,7 +41,7 @@ struct Fields(Map<String, Value>);
 impl Fields {
     fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, RequestError> {
         let value = self.0.remove(name).unwrap_or_default();
-        serde_json::from_value(value).map_err(|error| RequestError::Invalid(format!("`{name}`: {error}")))
+        crate::json::read(&value).map_err(|error| RequestError::Invalid(format!("`{name}`: {error}")))
     }
 
     fn prompt(&mut self) -> Result<Prompt, RequestError> {
@@ -134,7 +134,7 @@ mod tests {
     #[test]
     fn fields_override_defaults_and_nulls_do_not() {
         let request = read(json!({
-            "model": "any", "prompt": [3, 4], "top_k": -1, "temperature": null, "seed": -1, "stop": "x", "n": 1,
+            "model": "any", "prompt": [3, 4.0], "top_k": -1.0, "temperature": null, "seed": -1, "stop": "x", "n": 1,
             "logit_bias": {"12": -100}, "logprobs": true, "top_logprobs": 3, "suffix": null,
         }))
         .unwrap();
@@ -157,6 +157,7 @@ mod tests {
             (json!({"prompt": "a", "temprature": 1}), "\"temprature\""),
             (json!({"prompt": "a", "response_format": {"type": "json_object"}}), "\"response_format\""),
             (json!({"prompt": "a", "max_tokens": -1}), "`max_tokens`"),
+            (json!({"prompt": "a", "max_tokens": 2.5}), "`max_tokens`"),
             (json!({"prompt": ["a", "b"]}), "`prompt`"),
             (json!({"prompt": "a", "messages": []}), "either"),
             (json!({}), "either"),

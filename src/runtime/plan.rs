@@ -13,7 +13,8 @@ use crate::model::{ModelConfig, Shard};
 
 /// Exists where the NVIDIA kernel driver offers a GPU, with or without the user-space libraries.
 const NVIDIA_DEVICE: &str = "/dev/nvidiactl";
-/// Past these, the buffers of one step would dwarf any use for them.
+/// Past these, threads and the buffers of one step would cost far more than they give.
+const MOST_THREADS: usize = 1024;
 const MOST_SEQS: usize = 4096;
 const MOST_STEP_TOKENS: usize = 65536;
 
@@ -69,6 +70,9 @@ impl ParallelPlan {
             format!("--gpu-memory-utilization must be in (0, 1], not {utilization}")
         })?;
 
+        let threads = config.threads.map(usize::from);
+        ensure(threads <= Some(MOST_THREADS), || format!("--threads can be at most {MOST_THREADS}"))?;
+
         let gpus = count_gpus(config.device)?;
         let dtype = choose_dtype(config.dtype, model.dtype, gpus.is_some())?;
         let limits = choose_limits(model, &config, gpus.is_some())?;
@@ -78,7 +82,7 @@ impl ParallelPlan {
                     let ordinal = devices.get(index).copied().unwrap_or((first_on_node + index) % gpus);
                     Placement::Cuda { ordinal, utilization }
                 }
-                None => Placement::Cpu { threads: config.threads.map(usize::from) },
+                None => Placement::Cpu { threads },
             };
             let shard = Shard::new(model, comm.rank(), ranks)?;
             Ok(RankPlan { comm, shard, placement, dtype, limits, flexible_len: config.max_model_len.is_none() })

@@ -48,8 +48,7 @@ impl<R: BufRead> RequestFile<R> {
             self.lines += 1;
         }
         let text = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes).trim_ascii_end();
-        if self.requests == 0 && text.trim_ascii_start().starts_with(b"[") {
-            let cure = "it is a JSON array; write one request per line, for example with `jq -c '.[]'`";
+        if let Some(cure) = wrong_kind_of_file(text).filter(|_| self.requests == 0) {
             return Err(io::Error::new(io::ErrorKind::InvalidData, cure));
         }
         let mut body = if bytes.len() == MOST_LINE_BYTES && !bytes.ends_with(b"\n") {
@@ -84,10 +83,22 @@ fn parse_object(line: &[u8]) -> Result<Map<String, Value>, String> {
 }
 
 fn unwrap_batch_line(mut line: Map<String, Value>) -> Result<Map<String, Value>, String> {
-    match line.remove("body") {
-        None => Ok(line),
-        Some(Value::Object(body)) => Ok(body),
-        Some(_) => Err("`body` must be a JSON object".into()),
+    let Some(body) = line.remove("body") else { return Ok(line) };
+    let generates = |url: &Value| url.as_str().is_some_and(|url| url.ends_with("/completions"));
+    match (line.iter().find(|(name, value)| *name != "method" && !(*name == "url" && generates(value))), body) {
+        (Some((name, _)), _) if name == "url" => Err("`url` must be /v1/chat/completions or /v1/completions".into()),
+        (Some((name, _)), _) => Err(format!("the field {name:?} is not supported beside `body`")),
+        (None, Value::Object(body)) => Ok(body),
+        (None, _) => Err("`body` must be a JSON object".into()),
+    }
+}
+
+/// What is wrong with the whole of a file that starts with `line`.
+fn wrong_kind_of_file(line: &[u8]) -> Option<&'static str> {
+    match line.trim_ascii_start() {
+        [b'[', ..] => Some("it is a JSON array; write one request per line, for example with `jq -c '.[]'`"),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Some("it is in UTF-16; save it as UTF-8"),
+        _ => None,
     }
 }
 
@@ -130,7 +141,17 @@ mod tests {
     }
 
     #[test]
-    fn a_json_array_is_refused_once_with_the_cure() {
+    fn a_file_of_the_wrong_kind_is_refused_once_with_the_cure() {
         assert!(read(b"[\n{\"prompt\":\"a\"}\n]\n").unwrap_err().to_string().contains("one request per line"));
+        assert!(read(b"\xff\xfe{\0}\0\n\0").unwrap_err().to_string().contains("UTF-8"));
+    }
+
+    #[test]
+    fn nothing_beside_a_body_is_dropped_silently() {
+        for (beside, named) in [(r#""max_tokens":1"#, "max_tokens"), (r#""url":"/v1/embeddings""#, "`url`")] {
+            let mut lines =
+                read(format!(r#"{{"method":"POST",{beside},"body":{{"prompt":"a"}}}}"#).as_bytes()).unwrap();
+            assert!(lines.remove(0).request.unwrap_err().to_string().contains(named));
+        }
     }
 }

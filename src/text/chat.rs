@@ -8,7 +8,8 @@ use super::TextError;
 /// A conversation for the model to continue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Chat {
-    /// OpenAI messages: each has a `role`, and a `content` that is a string, null or a list of text parts.
+    /// OpenAI messages: each has a `role`, and a `content` that is a string or a list of text parts. An
+    /// assistant's may be null.
     pub messages: Vec<Value>,
     /// OpenAI tool definitions.
     pub tools: Vec<Value>,
@@ -57,7 +58,9 @@ fn for_template(message: &Value) -> Result<Value, String> {
     let mut fields =
         message.as_object().filter(|_| message["role"].is_string()).ok_or("must be an object with a `role`")?.clone();
     let content = match &message["content"] {
-        Value::Null => String::new(),
+        // Only a reply can lack text, as one that calls tools does.
+        Value::Null if message["role"] == "assistant" => String::new(),
+        Value::Null => return Err("has no `content`".into()),
         Value::String(text) => text.clone(),
         Value::Array(parts) => parts.iter().map(part_text).collect::<Result<Vec<_>, _>>()?.join("\n"),
         _ => return Err("has a `content` that is not a string, null or a list of parts".into()),

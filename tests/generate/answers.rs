@@ -88,6 +88,8 @@ fn an_output_file_gets_every_result_and_is_never_overwritten() {
     let go = || {
         answer(generate(tiny("llama-default"), "-n 2 --max-tokens 2 --max-num-seqs 4 --output").arg(&output), &requests)
     };
+    // A run that failed before its first result does not stand in the way.
+    assert_eq!(answer(generate(folder.path(), "--output").arg(&output), &requests).status, 1);
     assert!(go().results().is_empty());
     let written = std::fs::read_to_string(&output).unwrap();
     let mut results = parse_lines(&written);
@@ -103,10 +105,11 @@ fn an_output_file_gets_every_result_and_is_never_overwritten() {
 fn the_engine_benchmark_runs_from_a_config_alone() {
     let model = tempfile::tempdir().unwrap();
     std::fs::copy(tiny("qwen3-default").join("config.json"), model.path().join("config.json")).unwrap();
-    let options = "bench engine -n 2 --device cpu --random-weights --json --workload first-token-128,decode-1 --model";
+    let options =
+        "bench engine -n 2 --device cpu --random-weights --json --workload first-token-128,decode-1,step-3x20 --model";
     let rows = run(rankwise().args(options.split(' ')).arg(model.path()), "").results();
     let named: Vec<_> =
         rows.iter().map(|row| (row["workload"].as_str().unwrap(), row["unit"].as_str().unwrap())).collect();
-    assert_eq!(named, [("ready", "s"), ("first-token-128", "ms"), ("decode-1", "tokens/s")]);
+    assert_eq!(named, [("ready", "s"), ("first-token-128", "ms"), ("decode-1", "tokens/s"), ("step-3x20", "ms")]);
     assert!(rows.iter().all(|row| row["value"].as_f64().unwrap() > 0.0));
 }

@@ -66,7 +66,7 @@ fn an_over_long_prompt() {
 
 #[test]
 fn more_ranks_than_heads() {
-    let run = run(&mut generate(tiny("llama-default"), "-n 20 hi"), "");
+    let run = run(&mut generate(tiny("llama-default"), "-n 1000 hi"), "");
     assert!(run.status == 1 && run.stderr.lines().count() == 1 && run.stderr.contains("use at most"), "{}", run.stderr);
 }
 
@@ -85,14 +85,15 @@ fn an_invalid_request_costs_only_itself() {
         json!({"prompt": vec![1; 100]}),
         json!({"prompt": "a", "temperature": -1}),
         json!({"prompt": "a", "logit_bias": {"1000000": 1}}),
+        json!({"messages": [{"role": "user", "text": "hi"}]}),
         json!("not an object"),
     ];
     let requests = [std::slice::from_ref(&good), &bad, std::slice::from_ref(&good)].concat();
     let run = answer(&mut generate(tiny("llama-default"), "-n 2 --max-model-len 64"), &requests);
     let results = parse_lines(&run.stdout);
-    assert_eq!((run.status, results.len()), (3, 8), "{}", run.stderr);
-    assert!(results[0]["token_ids"].is_array() && results[0]["token_ids"] == results[7]["token_ids"]);
-    for (result, line) in results[1..7].iter().zip(2..) {
+    assert_eq!((run.status, results.len()), (3, 9), "{}", run.stderr);
+    assert!(results[0]["token_ids"].is_array() && results[0]["token_ids"] == results[8]["token_ids"]);
+    for (result, line) in results[1..8].iter().zip(2..) {
         assert!(result["error"].as_str().unwrap().starts_with(&format!("line {line}: ")), "{result}");
     }
 }

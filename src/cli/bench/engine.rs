@@ -5,11 +5,14 @@ use std::num::{NonZeroU16, NonZeroU32};
 use std::sync::mpsc;
 use std::time::Instant;
 
+use anyhow::ensure;
 use clap::Args;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use rankwise::Token;
-use rankwise::runtime::{DeviceKind, Event, LlmInferenceRuntime, Prompt, Request, SamplingOptions};
+use rankwise::runtime::{
+    DeviceKind, Event, LlmInferenceRuntime, Prompt, Request, RequestError, RequestId, Response, SamplingOptions,
+};
 use serde_json::json;
 
 use crate::cli::exit::Status;
@@ -111,15 +114,15 @@ impl Engine {
             }
             // One short run first, untimed, so that no figure includes loading a library's kernels.
             time(runtime, [requests.min(8), prompt.min(8192), output.min(4)], sampling, &mut random)?;
+            let measure = if matches!(figure, StepTime) { time_steps } else { time };
             let mut times =
-                (0..runs).map(|_| time(runtime, sizes, sampling, &mut random)).collect::<Result<Vec<_>, _>>()?;
-            times.sort_by(|a, b| a.0.total_cmp(&b.0));
-            let (seconds, decoding) = times[runs / 2];
+                (0..runs).map(|_| measure(runtime, sizes, sampling, &mut random)).collect::<Result<Vec<_>, _>>()?;
+            times.sort_by(f64::total_cmp);
+            let seconds = times[runs / 2];
             match figure {
                 OutputRate => self.print(name, (requests * output) as f64 / seconds, "tokens/s"),
                 PromptRate => self.print(name, (requests * prompt) as f64 / seconds, "tokens/s"),
-                Milliseconds => self.print(name, seconds * 1e3, "ms"),
-                StepTime => self.print(name, decoding * 1e3 / (output - 1) as f64, "ms"),
+                Milliseconds | StepTime => self.print(name, seconds * 1e3, "ms"),
             }?;
         }
         Ok(Status::SUCCESS)
@@ -133,18 +136,16 @@ impl Engine {
     }
 }
 
-/// The seconds from submitting all the requests to the end of the last answer, and those from its first token.
-fn time(
-    runtime: &LlmInferenceRuntime,
+fn requests(
     [requests, prompt, output]: [usize; 3],
+    vocab: usize,
     sampling: Sampling,
     random: &mut StdRng,
-) -> anyhow::Result<(f64, f64)> {
+) -> Vec<Request> {
     let (temperature, top_k, top_p) = match sampling {
         Greedy => (0.0, 0, 1.0),
         Sampled => (0.8, 50, 0.9),
     };
-    let vocab = runtime.model_config().vocab as u32;
     let request = |_| Request {
         sampling: SamplingOptions {
             temperature: Some(temperature),
@@ -157,26 +158,59 @@ fn time(
         },
         max_tokens: Some(output),
         ignore_eos: true,
-        ..Request::new(Prompt::Tokens((0..prompt).map(|_| Token(random.random_range(0..vocab))).collect()))
+        ..Request::new(Prompt::Tokens((0..prompt).map(|_| Token(random.random_range(0..vocab as u32))).collect()))
     };
-    let requests: Vec<Request> = (0..requests).map(request).collect();
+    (0..requests).map(request).collect()
+}
 
+type Outcomes = mpsc::Receiver<Result<Response, RequestError>>;
+
+/// The requests' ids, and their outcomes in the order in which they end.
+fn submit(runtime: &LlmInferenceRuntime, requests: Vec<Request>) -> Result<(Vec<RequestId>, Outcomes), RequestError> {
     let (sender, outcomes) = mpsc::channel();
+    let sink = move |event| {
+        if let Event::Done(outcome) = event {
+            let _ = sender.send(outcome);
+        }
+    };
+    let ids = requests.into_iter().map(|request| runtime.submit_with(request, sink.clone()));
+    Ok((ids.collect::<Result<_, _>>()?, outcomes))
+}
+
+/// The seconds from submitting all the requests to the end of the last answer.
+fn time(
+    runtime: &LlmInferenceRuntime,
+    sizes: [usize; 3],
+    sampling: Sampling,
+    random: &mut StdRng,
+) -> anyhow::Result<f64> {
+    let requests = requests(sizes, runtime.model_config().vocab, sampling, random);
     let started = Instant::now();
-    for request in requests {
-        let sender = sender.clone();
-        runtime.submit_with(request, move |event| {
-            if let Event::Done(outcome) = event {
-                let _ = sender.send(outcome);
-            }
-        })?;
+    for outcome in submit(runtime, requests)?.1 {
+        ensure!(outcome?.token_ids.len() == sizes[2], "an answer ended early");
     }
-    drop(sender);
-    let mut decoding = 0.0;
-    for outcome in outcomes {
-        let response = outcome?;
-        anyhow::ensure!(response.token_ids.len() == output, "an answer ended early");
-        decoding = (response.time_to_last_token - response.time_to_first_token).as_secs_f64();
-    }
-    Ok((started.elapsed().as_secs_f64(), decoding))
+    Ok(started.elapsed().as_secs_f64())
+}
+
+/// The seconds between the last request's tokens. The others keep going until it ends, so every step has them all.
+fn time_steps(
+    runtime: &LlmInferenceRuntime,
+    sizes: [usize; 3],
+    sampling: Sampling,
+    random: &mut StdRng,
+) -> anyhow::Result<f64> {
+    let ([batch, prompt, output], limits) = (sizes, runtime.limits());
+    ensure!(batch <= limits.max_seqs, "a batch of {batch} needs a larger --max-num-seqs");
+    ensure!(prompt + output < limits.max_len, "the context is too short for the whole batch to decode at once");
+    let mut requests = requests(sizes, runtime.model_config().vocab, sampling, random);
+    requests[..batch - 1].iter_mut().for_each(|request| request.max_tokens = None);
+    let (ids, outcomes) = submit(runtime, requests)?;
+    let first = outcomes.recv()??;
+    ids.into_iter().for_each(|id| runtime.cancel(id));
+    outcomes.iter().for_each(drop);
+    ensure!(
+        first.token_ids.len() == output,
+        "the context or the KV cache is too small for the whole batch to decode at once"
+    );
+    Ok((first.time_to_last_token - first.time_to_first_token).as_secs_f64() / (output - 1) as f64)
 }

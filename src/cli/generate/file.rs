@@ -1,9 +1,9 @@
 //! Runs a file of requests in bounded memory.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{self, BufRead, BufReader, BufWriter, IsTerminal, Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Sender};
 use std::time::Instant;
 
@@ -39,14 +39,12 @@ pub struct FileJob {
     reader: Box<dyn Read + Send>,
     /// The number of requests, if the input can be read twice.
     len: Option<u64>,
-    output: Option<PathBuf>,
+    output: Option<File>,
 }
 
 impl FileJob {
     pub fn open(input: PathBuf, output: Option<PathBuf>) -> anyhow::Result<Self> {
-        if let Some(output) = output.as_ref().filter(|output| output.exists()) {
-            bail!("{} exists already; remove it, or name another --output", output.display());
-        }
+        let output = output.filter(|path| path.as_os_str() != "-").map(|path| open_output(&path)).transpose()?;
         if input.as_os_str() == "-" {
             return Ok(Self { input: "standard input".into(), reader: Box::new(io::stdin()), len: None, output });
         }
@@ -88,6 +86,21 @@ impl FileJob {
         end.transpose().with_context(|| format!("cannot read {}", self.input.display()))?;
         Ok(results.summarize())
     }
+}
+
+/// Opens the results' file, unless it has contents or another job is about to write to it.
+fn open_output(path: &Path) -> anyhow::Result<File> {
+    let file = File::options()
+        .append(true)
+        .create(true)
+        .open(path)
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    if file.metadata()?.is_file()
+        && (matches!(file.try_lock(), Err(TryLockError::WouldBlock)) || file.metadata()?.len() > 0)
+    {
+        bail!("{} exists already; remove it, or name another --output", path.display());
+    }
+    Ok(file)
 }
 
 /// Reads a line for each permit, on a thread of its own, so that an input that pauses holds back no result.
@@ -134,21 +147,20 @@ struct Results {
 }
 
 impl Results {
-    fn new(output: Option<PathBuf>, len: Option<u64>) -> anyhow::Result<Self> {
-        let writer: Box<dyn Write> = match &output {
-            Some(path) => {
-                Box::new(File::create_new(path).with_context(|| format!("cannot create {}", path.display()))?)
-            }
+    fn new(output: Option<File>, len: Option<u64>) -> anyhow::Result<Self> {
+        let in_order = output.is_none();
+        let writer: Box<dyn Write> = match output {
+            Some(file) => Box::new(file),
             None => Box::new(io::stdout()),
         };
         let progress = match len {
             // Results on the terminal are their own progress.
-            _ if output.is_none() && io::stdout().is_terminal() => ProgressBar::hidden(),
+            _ if in_order && io::stdout().is_terminal() => ProgressBar::hidden(),
             Some(len) => ProgressBar::new(len)
                 .with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len} requests, {eta} left")?),
             None => ProgressBar::no_length().with_style(ProgressStyle::with_template("{pos} requests")?),
         };
-        let (writer, in_order, started) = (BufWriter::new(writer), output.is_none(), Instant::now());
+        let (writer, started) = (BufWriter::new(writer), Instant::now());
         Ok(Self { writer, in_order, held: BTreeMap::new(), done: 0, rejected: 0, tokens: 0, started, progress })
     }
 

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use clap::Args;
+use clap::{ArgGroup, Args};
 use rankwise::runtime::{Event, LlmInferenceRuntime, Prompt, Request, Response, SamplingOptions};
 use rankwise::text::Chat;
 
@@ -19,13 +19,14 @@ use super::model::ModelOptions;
 
 /// Answer a prompt, or a file of requests
 #[derive(Args)]
+#[command(allow_negative_numbers = true, group(ArgGroup::new("as_json").args(["json", "input"]).multiple(true)))]
 pub struct Generate {
     /// What to ask
     #[arg(required_unless_present = "input", conflicts_with = "input")]
     prompt: Option<String>,
 
     /// A system message to put before the prompt
-    #[arg(long, value_name = "TEXT", conflicts_with_all = ["raw", "input"])]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["raw", "input"])]
     system: Option<String>,
 
     /// Continue the prompt as it is, without the chat template
@@ -40,7 +41,7 @@ pub struct Generate {
     #[arg(long, value_name = "FILE")]
     input: Option<PathBuf>,
 
-    /// A new file for the results, each written as it finishes [default: standard output, in input order]
+    /// A new or empty file for the results, each written as it finishes [default: standard output, in input order]
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     output: Option<PathBuf>,
 
@@ -62,9 +63,9 @@ struct AnswerOptions {
     #[arg(long, value_name = "T")]
     temperature: Option<f32>,
 
-    /// Sample among this many of the most likely tokens; 0 for all
+    /// Sample among this many of the most likely tokens; 0 or -1 for all
     #[arg(long, value_name = "K")]
-    top_k: Option<u32>,
+    top_k: Option<i32>,
 
     /// Sample among the fewest tokens that have this much probability
     #[arg(long, value_name = "P")]
@@ -87,13 +88,14 @@ struct AnswerOptions {
     ignore_eos: bool,
 
     /// Add log-probabilities, with this many alternatives, to JSON results
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", requires = "as_json")]
     logprobs: Option<u32>,
 }
 
 impl AnswerOptions {
     fn request(self, prompt: Prompt) -> Result<Request, Usage> {
         let Self { temperature, top_k, top_p, min_p, seed, logprobs, .. } = self;
+        let top_k = top_k.map(|k| k.max(0) as u32);
         let sampling = SamplingOptions { temperature, top_k, top_p, min_p, seed, logprobs, ..Default::default() };
         // No option names a token, so they can be checked without the model.
         sampling
