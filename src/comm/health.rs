@@ -5,7 +5,7 @@
 //! holds everybody up, which then names itself.
 
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Acquire, Ordering::Relaxed, Ordering::Release};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::call::Call;
 use super::error::{CommError, Result, Stall};
 use super::lock;
+
+pub(super) const PROBE_EVERY: Duration = Duration::from_millis(250);
 
 /// How a rank's news reaches the others.
 pub(super) trait Relay: Send + Sync {
@@ -67,7 +69,8 @@ pub(super) struct Health {
     waits: Mutex<Vec<Waiting>>,
     /// Set by any progress and cleared by the next probe, so that progress costs no look at the clock.
     active: AtomicBool,
-    last_active: Mutex<Option<Instant>>,
+    /// When the last probe came, and how long the probes have found no progress.
+    stalled: Mutex<(Instant, Duration)>,
     /// The number of live [`Busy`] guards.
     busy: AtomicUsize,
     /// The last collective entered and the last completed, each as a [`Call`], or 0.
@@ -84,7 +87,7 @@ impl Health {
             left: Mutex::default(),
             waits: Mutex::default(),
             active: AtomicBool::new(false),
-            last_active: Mutex::default(),
+            stalled: Mutex::new((Instant::now(), Duration::ZERO)),
             busy: AtomicUsize::new(0),
             last_calls: Default::default(),
         }
@@ -169,11 +172,17 @@ impl Health {
     }
 
     fn is_excused(&self) -> bool {
-        let mut last_active = lock(&self.last_active);
-        if self.active.swap(false, Relaxed) || self.busy.load(Relaxed) > 0 {
-            *last_active = Some(Instant::now());
+        let (probed, stalled) = &mut *lock(&self.stalled);
+        // Counted by probes, so that a job that is suspended as a whole resumes unharmed.
+        *stalled += std::mem::replace(probed, Instant::now()).elapsed().min(2 * self.probe_every());
+        if self.busy.load(Acquire) > 0 || self.active.swap(false, Relaxed) {
+            *stalled = Duration::ZERO;
         }
-        last_active.is_some_and(|at| at.elapsed() < self.timeout)
+        *stalled <= self.timeout
+    }
+
+    pub fn probe_every(&self) -> Duration {
+        PROBE_EVERY.min(self.timeout / 4)
     }
 }
 
@@ -215,7 +224,7 @@ impl Busy {
 impl Drop for Busy {
     fn drop(&mut self) {
         self.0.note_progress();
-        self.0.busy.fetch_sub(1, Relaxed);
+        self.0.busy.fetch_sub(1, Release);
     }
 }
 

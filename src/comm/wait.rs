@@ -4,14 +4,13 @@ use std::time::{Duration, Instant};
 
 use super::call::{Call, Op};
 use super::error::{CommError, Result};
-use super::health::{Health, Waiting};
+use super::health::{Health, PROBE_EVERY, Waiting};
 
 /// Spinning ends about when it has cost as much as a futex wake.
 const SPIN: Duration = Duration::from_micros(20);
 const YIELD: Duration = Duration::from_micros(300);
 /// The longest sleep, and so the longest that a known failure goes unseen.
 pub(super) const NAP: Duration = Duration::from_millis(20);
-const PROBE_EVERY: Duration = Duration::from_millis(250);
 
 /// How a wait begins.
 #[derive(Clone, Copy, PartialEq)]
@@ -88,7 +87,7 @@ impl<'a> Wait<'a> {
     fn sleep_until(&self, peer: usize, event: &mut dyn Event) -> Result<()> {
         let health = self.health;
         let listed = health.list(Waiting { peer, context: self.context, turn: self.turn, call: self.call });
-        let probe_every = PROBE_EVERY.min(health.timeout / 4);
+        let probe_every = health.probe_every();
         let (mut waited, mut next_probe, mut left_at) = (Duration::ZERO, probe_every, None);
         let mut woke = Instant::now();
         loop {

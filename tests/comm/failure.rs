@@ -230,6 +230,24 @@ fn idle_roots_and_working_ranks_never_time_out() {
     }
 }
 
+/// Rank 1 has waited for longer than the timeout by then, so only rank 0's last progress excuses it.
+#[test]
+fn a_job_that_is_suspended_as_a_whole_resumes() {
+    Job::new(Transport::Shm, 2).with_timeout(TIMEOUT).passes(|comm| {
+        let pids = comm.all_gather(&std::process::id().to_string())?;
+        if comm.rank() == 0 {
+            for _ in 0..9 {
+                comm.progress();
+                std::thread::sleep(TIMEOUT / 7);
+            }
+            let suspend = "kill -STOP $@; sleep 2.5; kill -CONT $@";
+            assert!(command_of("sh -c").args([suspend, "sh"]).args(pids).status().unwrap().success());
+            std::thread::sleep(TIMEOUT / 7);
+        }
+        comm.sync(false)
+    });
+}
+
 #[test]
 fn a_cycle_of_waits_times_out() {
     let body = |comm: HostComm| comm.recv(1 - comm.rank());
