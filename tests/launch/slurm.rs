@@ -54,6 +54,25 @@ fn the_documented_sbatch_script_starts_its_agents_with_srun() {
 }
 
 #[test]
+fn a_requeued_job_keeps_the_logs_of_its_first_run() {
+    let Some(cluster) = Cluster::with_slurm() else { return };
+    let script = "exec rankwise launch sh -c 'echo run ${SLURM_RESTART_COUNT:-0}; exec sleep 600'";
+    assert_eq!(run(&mut slurm(&cluster, &["sbatch", "--nodes=2", "--wrap", script])).status, Some(0));
+    let count = |text| run(&mut cluster.command(&["rankwise", "logs", "1"])).stdout.matches(text).count();
+    eventually(|| count("out run 0") == 2);
+    cluster.output(&["scontrol", "requeue", "1"]);
+    eventually(|| {
+        // Slurm would hold the job back for two minutes.
+        run(&mut cluster.command(&["scontrol", "update", "job=1", "starttime=now"]));
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        count("out run 1") == 2
+    });
+    assert_eq!(count("out run 0"), 2);
+    cluster.output(&["scancel", "1"]);
+    cluster.wait_until_nothing_runs();
+}
+
+#[test]
 fn a_launch_fills_the_allocation_and_a_failure_empties_it() {
     let Some(cluster) = Cluster::with_slurm() else { return };
     let script = "hostname; echo cmd=barrier_in >&$PMI_FD; read <&$PMI_FD; ((RANK == 5)) && exit 7; exec sleep 600";

@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::unistd::{Pid, gettid};
 
+use super::ANSWER_TIME;
 use crate::process::{state_of, threads_of};
 use crate::reporter::MAX_LOG_CHARS;
 
-/// How long a thread gets to take the signal. It may have blocked it, or be inside a driver.
+/// How long a thread gets to take the signal. It may be inside a driver.
 const THREAD_TIME: Duration = Duration::from_millis(500);
 
 /// The thread that is asked. It sets this to [`WRITING`] while it fills [`FRAMES`], and then to [`NOBODY`].
@@ -32,9 +33,11 @@ pub fn own_stacks() -> String {
     // SAFETY: the handler allocates nothing, and touches only atomics. glibc's `signal` restarts interrupted calls.
     unsafe { libc::signal(signal, write_frames as extern "C" fn(c_int) as libc::sighandler_t) };
 
-    let mut groups: Vec<(Vec<usize>, Vec<String>)> = Vec::new();
+    let (started, mut groups) = (Instant::now(), Vec::<(Vec<usize>, Vec<String>)>::new());
     for (thread, name) in threads_of(Pid::this()).into_iter().filter(|(thread, _)| *thread != gettid()) {
-        let (frames, label) = (frames_of(thread, signal), format!("{thread} ({name})"));
+        let can_answer = started.elapsed() < ANSWER_TIME / 2 && !blocks(thread, signal);
+        let (frames, label) =
+            (if can_answer { frames_of(thread, signal) } else { Vec::new() }, format!("{thread} ({name})"));
         match groups.iter_mut().find(|(known, _)| *known == frames) {
             Some((_, labels)) => labels.push(label),
             None => groups.push((frames, vec![label])),
@@ -42,13 +45,24 @@ pub fn own_stacks() -> String {
     }
     let mut text = String::new();
     for (frames, labels) in groups {
-        let _ = writeln!(text, "thread {}:{}", labels.join(", "), if frames.is_empty() { " no answer" } else { "" });
+        let _ = writeln!(
+            text,
+            "thread {}:{}",
+            labels.join(", "),
+            if frames.is_empty() { " takes no signal, so has no stack to show" } else { "" }
+        );
         let names: Vec<_> = frames.into_iter().map(name_of).collect();
         // The handler and the kernel's return stub are on top.
         let own = names.iter().rposition(|name| name.ends_with("::write_frames")).map_or(0, |handler| handler + 2);
         names.iter().skip(own).for_each(|name| _ = writeln!(text, "  {name}"));
     }
     text.chars().take(MAX_LOG_CHARS).collect()
+}
+
+fn blocks(thread: Pid, signal: c_int) -> bool {
+    let status = fs::read_to_string(format!("/proc/self/task/{thread}/status")).unwrap_or_default();
+    let mask = status.lines().find_map(|line| u128::from_str_radix(line.strip_prefix("SigBlk:")?.trim(), 16).ok());
+    mask.is_none_or(|mask| mask >> (signal - 1) & 1 == 1)
 }
 
 fn frames_of(thread: Pid, signal: c_int) -> Vec<usize> {

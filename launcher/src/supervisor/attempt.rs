@@ -22,7 +22,7 @@ const GRACE: Duration = Duration::from_secs(5);
 /// How long a job that must end now waits for its output. It is longer than the wait for a silent node.
 const LAST_OUTPUT: Duration = Duration::from_secs(7);
 
-/// Interrupts this close together are one: `timeout` signals a process and then its group, and Slurm every node.
+/// Interrupts this close together are one: `timeout` signals a process and then its group.
 const SAME_INTERRUPT: Duration = Duration::from_millis(250);
 
 /// How an attempt ended.
@@ -123,7 +123,10 @@ impl<'a, 'job> Attempt<'a, 'job> {
 
     fn handle(&mut self, input: Input) {
         match input {
-            Input::Signal(number) => Signal::try_from(number).into_iter().for_each(|it| self.signal(it)),
+            Input::Interrupted(_) if self.interrupt.is_some() => {}
+            Input::Signal(number) | Input::Interrupted(number) => {
+                Signal::try_from(number).into_iter().for_each(|it| self.signal(it))
+            }
             Input::Ready { node, port, networks } => {
                 self.ready.insert(node, (port, networks));
                 self.start_if_ready();

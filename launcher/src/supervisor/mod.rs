@@ -27,6 +27,8 @@ use crate::{Console, Error, Failure, Fault, Job, Outcome, RankStatus, process};
 /// What the supervisor reacts to.
 enum Input {
     Signal(i32),
+    /// An agent has got this SIGINT or SIGTERM, as each does when Slurm ends a job.
+    Interrupted(i32),
     Ready {
         node: usize,
         port: u16,

@@ -77,7 +77,7 @@ impl Output {
                 self.log(rank, |log| log.note(&Cause::Exited(0).to_string()));
                 self.tell(Input::Succeeded { rank });
             }
-            Event::Interrupted { signal } => self.tell(Input::Signal(signal)),
+            Event::Interrupted { signal } => self.tell(Input::Interrupted(signal)),
             Event::WantsInput => self.tell(Input::WantsStdin),
             Event::Status(question, status) => {
                 self.answer(question, RankStatus { host: Some(self.host.clone()), ..*status })
