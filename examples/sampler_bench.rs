@@ -8,6 +8,7 @@ use rankwise::backend::cuda::{DeviceSampler, HostStaged, SampleRow};
 use rankwise::comm::HostComm;
 use rankwise::sampling::{HostSampler, SamplingParams, SequenceSampling, derive_seed};
 use rankwise::{Slot, Token};
+use rankwise_kernels::cpu::KernelSet;
 use rankwise_kernels::cuda::{Buffer, Device, Event, Stream};
 
 const VOCAB: usize = 151_936;
@@ -46,7 +47,7 @@ fn best_of(mut run: impl FnMut() -> Result<Duration>) -> Result<Duration> {
 }
 
 fn time_host(params: &SamplingParams, rows: usize, logits: &[f32]) -> Result<Duration> {
-    let mut sampler = HostSampler::new(HostComm::threads(1).remove(0), 0..VOCAB, rows);
+    let mut sampler = HostSampler::new(HostComm::threads(1).remove(0), 0..VOCAB, rows, KernelSet::from_env()?);
     slots(rows).for_each(|slot| sampler.admit(slot, &sequence(params, slot)));
     best_of(|| {
         let start = Instant::now();

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice_mut, zeroed_vec};
+use rankwise_kernels::cpu::KernelSet;
 use rankwise_kernels::sampler::cpu::{self, Shard};
 use rankwise_kernels::sampler::{
     CONTENDERS, Contender, Key, Noise, Passes, Prefix, RADIX_BINS, RADIX_ROUNDS, Rule, log_probability,
@@ -18,6 +19,7 @@ pub struct HostSampler {
     comm: HostComm,
     vocab: Range<usize>,
     slots: Vec<SlotState>,
+    kernels: KernelSet,
     selector: Selector,
     /// Copies of the rows that biases or penalties change.
     edited: Vec<Vec<f32>>,
@@ -54,10 +56,11 @@ impl Row<'_> {
 }
 
 impl HostSampler {
-    /// A sampler for `max_seqs` slots, on a rank that holds the logits of the tokens in `vocab`.
-    pub fn new(comm: HostComm, vocab: Range<usize>, max_seqs: usize) -> Self {
+    /// A sampler for `max_seqs` slots, on a rank that holds the logits of the tokens in `vocab`. Every set of
+    /// `kernels` gives the same bits.
+    pub fn new(comm: HostComm, vocab: Range<usize>, max_seqs: usize, kernels: KernelSet) -> Self {
         let slots = vec![SlotState::default(); max_seqs];
-        Self { comm, vocab, slots, selector: Selector::default(), edited: Vec::new() }
+        Self { comm, vocab, slots, kernels, selector: Selector::new(kernels), edited: Vec::new() }
     }
 
     /// Gives `slot` to a sequence whose options have been [validated](super::SamplingParams::validate).
@@ -76,7 +79,7 @@ impl HostSampler {
         let mut batch = Vec::with_capacity(rows.len());
         for (index, (&(slot, position), copy)) in rows.iter().zip(&mut self.edited).enumerate() {
             let SlotState { rule, biases, mentions } = &self.slots[slot.index()];
-            let raw = Shard { logits: &logits[index * width..][..width], first_token };
+            let raw = Shard { logits: &logits[index * width..][..width], first_token, kernels: self.kernels };
             let mut edited = raw;
             if !biases.is_empty() || !mentions.is_empty() {
                 raw.logits.clone_into(copy);
@@ -269,19 +272,25 @@ mod tests {
     use super::*;
     use crate::sampling::conformance::{Subject, conformance_tests};
 
-    impl Subject for HostSampler {
+    /// A sampler for each instruction set of this CPU. They must agree to the bit.
+    impl Subject for Vec<HostSampler> {
         fn new(comm: HostComm, vocab: Range<usize>, max_seqs: usize) -> Self {
-            Self::new(comm, vocab, max_seqs)
+            let sampler = |set| HostSampler::new(comm.clone(), vocab.clone(), max_seqs, set);
+            KernelSet::available().into_iter().map(sampler).collect()
         }
 
         fn admit(&mut self, slot: Slot, sequence: &SequenceSampling) {
-            self.admit(slot, sequence);
+            self.iter_mut().for_each(|sampler| sampler.admit(slot, sequence));
         }
 
         fn sample(&mut self, rows: &[(Slot, u32)], logits: &[f32]) -> Vec<Sampled> {
-            self.sample(rows, logits).unwrap()
+            let outcomes = self[0].sample(rows, logits).unwrap();
+            for sampler in &mut self[1..] {
+                assert_eq!(sampler.sample(rows, logits).unwrap(), outcomes, "{}", sampler.kernels);
+            }
+            outcomes
         }
     }
 
-    conformance_tests!(HostSampler);
+    conformance_tests!(Vec<HostSampler>);
 }

@@ -63,7 +63,7 @@ impl SamplingParams {
         within("temperature", self.temperature, 0.0..=f32::MAX, "finite and at least 0")?;
         within("top_p", self.top_p, 0.0..=1.0, "from 0 to 1")?;
         within("min_p", self.min_p, 0.0..=1.0, "from 0 to 1")?;
-        within("repetition_penalty", self.repetition_penalty, f32::MIN_POSITIVE..=f32::MAX, "finite and above 0")?;
+        within("repetition_penalty", self.repetition_penalty, 1e-37..=f32::MAX, "finite and at least 1e-37")?;
         within("presence_penalty", self.presence_penalty, -2.0..=2.0, "from -2 to 2")?;
         within("frequency_penalty", self.frequency_penalty, -2.0..=2.0, "from -2 to 2")?;
         at_most("alternatives in logprobs", self.logprobs.unwrap_or(0) as usize, MAX_LOGPROBS)?;
@@ -102,6 +102,7 @@ mod tests {
         assert!(refusal(|it| it.top_p = f32::NAN).starts_with("top_p is NaN"));
         assert!(refusal(|it| it.min_p = 1.5).starts_with("min_p is 1.5"));
         assert!(refusal(|it| it.repetition_penalty = 0.0).starts_with("repetition_penalty is 0"));
+        assert!(refusal(|it| it.repetition_penalty = 1e-40).ends_with("must be finite and at least 1e-37"));
         assert!(refusal(|it| it.presence_penalty = 2.5).starts_with("presence_penalty"));
         assert!(refusal(|it| it.frequency_penalty = -2.5).starts_with("frequency_penalty"));
         assert!(refusal(|it| it.logprobs = Some(51)).ends_with("the limit is 50"));
@@ -119,6 +120,7 @@ mod tests {
             top_k: u32::MAX,
             top_p: 0.0,
             min_p: 1.0,
+            repetition_penalty: 1e-37,
             presence_penalty: -2.0,
             frequency_penalty: 2.0,
             logit_bias: vec![(Token(0), -100.0), (Token(9), 100.0)],

@@ -5,36 +5,13 @@
 
 use super::math::{Weight, order, weight};
 use super::{Bias, Contender, Key, Mentions, Noise, Passes, Prefix, RADIX_BINS, Rule};
+use crate::cpu::KernelSet;
+use crate::cpu::simd::with_simd;
 use crate::topk::Selector;
 
 const BLOCK: usize = 128;
 /// The logits that one branch covers within a block.
 const RUN: usize = 16;
-
-/// Runs `pass`, which must be inlined, with the widest vectors that the processor has.
-fn vectorized<T>(pass: impl FnOnce() -> T) -> T {
-    #[cfg(target_arch = "x86_64")]
-    {
-        #[target_feature(enable = "avx512f,avx512dq,avx512vl,avx512bw")]
-        fn avx512<T>(pass: impl FnOnce() -> T) -> T {
-            pass()
-        }
-        #[target_feature(enable = "avx2,fma")]
-        fn avx2<T>(pass: impl FnOnce() -> T) -> T {
-            pass()
-        }
-        use std::is_x86_feature_detected as has;
-        if has!("avx512f") && has!("avx512dq") && has!("avx512vl") && has!("avx512bw") {
-            // SAFETY: the processor has the features.
-            return unsafe { avx512(pass) };
-        }
-        if has!("avx2") && has!("fma") {
-            // SAFETY: the processor has the features.
-            return unsafe { avx2(pass) };
-        }
-    }
-    pass()
-}
 
 /// One rank's part of a row.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +20,8 @@ pub struct Shard<'a> {
     pub logits: &'a [f32],
     /// The token of the first.
     pub first_token: u32,
+    /// The instruction set that the passes run with.
+    pub kernels: KernelSet,
 }
 
 impl Shard<'_> {
@@ -55,10 +34,7 @@ impl Shard<'_> {
     /// [`Key::FAILED`].
     pub fn shortlist(self, selector: &mut Selector, k: usize, list: &mut Vec<Key>) {
         let end = list.len() + k;
-        if vectorized(
-            #[inline(always)]
-            || self.logits.iter().fold(false, |any, logit| any | logit.is_nan()),
-        ) {
+        if with_simd!(self.kernels, |_simd| self.logits.iter().fold(false, |any, logit| any | logit.is_nan())) {
             return list.resize(end, Key::FAILED);
         }
         let best = selector.select(self.logits, k, true).filter(|&column| self.logits[column] > f32::NEG_INFINITY);
@@ -144,15 +120,12 @@ impl Shard<'_> {
         let (blocks, rest) = self.logits.as_chunks();
         let mut last = [f32::NEG_INFINITY; BLOCK];
         last[..rest.len()].copy_from_slice(rest);
-        vectorized(
-            #[inline(always)]
-            || {
-                for (block, first_token) in blocks.iter().chain([&last]).zip((self.first_token..).step_by(BLOCK)) {
-                    let top = block.iter().fold(0, |top, &logit| top.max(order(logit)));
-                    visit(block, first_token, Key::new(Key::first_of(top).value(), first_token));
-                }
-            },
-        );
+        with_simd!(self.kernels, |_simd| {
+            for (block, first_token) in blocks.iter().chain([&last]).zip((self.first_token..).step_by(BLOCK)) {
+                let top = block.iter().fold(0, |top, &logit| top.max(order(logit)));
+                visit(block, first_token, Key::new(Key::first_of(top).value(), first_token));
+            }
+        });
     }
 }
 

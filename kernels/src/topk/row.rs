@@ -24,13 +24,19 @@ pub struct Selector {
 
 impl Default for Selector {
     fn default() -> Self {
-        static FASTEST: LazyLock<KernelSet> = LazyLock::new(|| KernelSet::available()[0]);
-        Self::new(*FASTEST)
+        static KERNELS: LazyLock<KernelSet> = LazyLock::new(|| {
+            // Every set selects the same indices, so a wrong name need not fail a call.
+            KernelSet::from_env().unwrap_or_else(|error| {
+                tracing::warn!("{error}");
+                KernelSet::available()[0]
+            })
+        });
+        Self::new(*KERNELS)
     }
 }
 
 impl Selector {
-    /// A selector that uses this instruction set. The default is the CPU's fastest.
+    /// A selector that uses this instruction set. The default is [`KernelSet::from_env`].
     pub fn new(kernels: KernelSet) -> Self {
         Self { kernels, entries: Vec::new() }
     }

@@ -67,7 +67,7 @@ impl CpuBackend {
         let cpu = Cpu::new(set, geometry.dtype, threads.unwrap_or_else(|| seat.threads(&group)));
         tracing::debug!("running {set} kernels on {} threads", cpu.pool().threads());
         Ok(Self {
-            sampler: HostSampler::new(comm.clone(), geometry.vocab.clone(), limits.max_seqs),
+            sampler: HostSampler::new(comm.clone(), geometry.vocab.clone(), limits.max_seqs, set),
             neighbours: seat.neighbours(&group).count(),
             attention: None,
             batch: Batch::new(limits.max_seqs),

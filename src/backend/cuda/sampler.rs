@@ -150,7 +150,7 @@ mod tests {
     conformance_tests!(OnDevice, #[ignore = "needs a GPU"]);
 
     fn assert_same_bits_as_the_host(vocab: usize, batches: &[conformance::Batch]) {
-        let on_host = run::<HostSampler>(&[0, vocab], batches);
+        let on_host = run::<Vec<HostSampler>>(&[0, vocab], batches);
         for bounds in [&[0, vocab][..], &[0, vocab * 7 / 16, vocab]] {
             assert_eq!(run::<OnDevice>(bounds, batches), on_host);
         }
