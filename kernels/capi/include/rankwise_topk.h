@@ -23,9 +23,9 @@ typedef struct rankwise_topk rankwise_topk;
 rankwise_topk* rankwise_topk_create(int32_t device, int32_t dtype);
 
 /* Queues the selection on `stream`, a cudaStream_t or CUstream. It allocates nothing and does not wait, so a graph can
- * capture it. Returns 0, or -1 on failure. All arrays are device memory.
+ * capture it. Returns 0, or -1 on failure. All arrays are device memory, aligned to one element.
  *
- * scores    `rows` rows of `columns` scores, `stride` scores apart, aligned to one score.
+ * scores    `rows` rows of `columns` scores, `stride` scores apart.
  * k         Output slots in each row, at most 8192.
  * seq_lens  NULL for full rows. Otherwise row r uses its first seq_lens[r / next_n] - next_n + r % next_n + 1 columns,
  *           clamped to 0..columns. With next_n = 1 that is a length for each row.

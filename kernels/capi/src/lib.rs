@@ -10,6 +10,9 @@ use rankwise_kernels::topk::{GpuCall, GpuTopK, Lengths, Shape};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
+/// The types, in the order of the header's codes.
+const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::Bf16];
+
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
 }
@@ -38,12 +41,8 @@ fn optional<T, U>(pointer: *const T) -> Option<DevicePtr<U>> {
 #[unsafe(no_mangle)]
 pub extern "C" fn rankwise_topk_create(device: i32, dtype: i32) -> Option<Box<Handle>> {
     noting_failure(|| {
-        let dtype = match dtype {
-            0 => DType::F32,
-            1 => DType::F16,
-            2 => DType::Bf16,
-            _ => return Err(format!("top-k: dtype is {dtype}; use RANKWISE_TOPK_F32, _F16 or _BF16").into()),
-        };
+        let known = usize::try_from(dtype).ok().and_then(|code| DTYPES.get(code).copied());
+        let dtype = known.ok_or_else(|| format!("top-k: dtype is {dtype}; use RANKWISE_TOPK_F32, _F16 or _BF16"))?;
         let ordinal = size("device", device.into())?;
         Ok(Device::keeping_current(|| {
             let device = Device::open(ordinal)?;
@@ -83,7 +82,6 @@ pub unsafe extern "C" fn rankwise_topk_run(
         let call = GpuCall { lengths, row_k: optional(row_k), values: optional(values), ..call };
         let Handle { device, selector } = handle.ok_or("top-k: the handle is NULL; check rankwise_topk_create")?;
         Ok(Device::keeping_current(|| {
-            device.bind()?;
             // SAFETY: the caller vouches for the stream and the arrays.
             unsafe { selector.launch(&Stream::borrowed(device, stream), &call) }
         })?)
@@ -91,9 +89,14 @@ pub unsafe extern "C" fn rankwise_topk_run(
     queued.map_or(-1, |()| 0)
 }
 
-/// Frees a handle.
+/// Waits for the device, and frees a handle.
 #[unsafe(no_mangle)]
-pub extern "C" fn rankwise_topk_destroy(_handle: Option<Box<Handle>>) {}
+pub extern "C" fn rankwise_topk_destroy(handle: Option<Box<Handle>>) {
+    if let Some(handle) = handle {
+        // A device that has failed runs nothing more, so the handle can go either way.
+        let _ = Device::keeping_current(|| handle.device.synchronize());
+    }
+}
 
 /// The message of this thread's last failure.
 #[unsafe(no_mangle)]
@@ -102,31 +105,4 @@ pub extern "C" fn rankwise_topk_last_error() -> *const c_char {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::ffi::CStr;
-    use std::ptr::{null, null_mut};
-
-    use super::*;
-
-    fn last_error() -> String {
-        // SAFETY: the text lasts until this thread's next failure.
-        unsafe { CStr::from_ptr(rankwise_topk_last_error()) }.to_str().unwrap().to_owned()
-    }
-
-    #[test]
-    fn bad_arguments_fail_with_a_message() {
-        assert!(rankwise_topk_create(0, 7).is_none());
-        assert!(last_error().contains("dtype is 7"));
-        assert!(rankwise_topk_create(-1, 0).is_none());
-        assert!(last_error().contains("device is -1"));
-        for (rows, message) in [(-3, "rows is -3"), (1, "the handle is NULL")] {
-            let (to, stream) = (null_mut(), null_mut());
-            // SAFETY: without a handle nothing is queued.
-            let status =
-                unsafe { rankwise_topk_run(None, null(), rows, 8, 8, 2, null(), 1, null(), 0, to, null_mut(), stream) };
-            assert_eq!(status, -1);
-            assert!(last_error().contains(message));
-        }
-        rankwise_topk_destroy(None);
-    }
-}
+mod tests;

@@ -87,6 +87,12 @@ impl Device {
         Ok(unsafe { result::ctx::set_current(self.0.context) }?)
     }
 
+    /// Makes this GPU current, and waits for the work on all of its streams.
+    pub fn synchronize(&self) -> Result<()> {
+        self.bind()?;
+        Ok(result::ctx::synchronize()?)
+    }
+
     /// Runs `work`, which may open or bind devices, then gives the thread back the context that it had.
     pub fn keeping_current<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         static READY: OnceLock<()> = OnceLock::new();

@@ -50,6 +50,8 @@ pub enum Fill {
     Masked,
     /// High scores only where the GPU's samples look, so that its guesses are too strict.
     Misleading,
+    /// A bell with this middle and half width.
+    Scaled(f32, f32),
 }
 
 impl Fill {
@@ -74,6 +76,7 @@ impl Fill {
         let sampled = || (index * 511).div_ceil(columns.max(2) - 1) * (columns.max(2) - 1) / 511 == index;
         T::narrow(match self {
             Self::Bell => 3.0 * (uniform - random.random::<f32>()),
+            Self::Scaled(middle, width) => middle + width * (uniform - random.random::<f32>()),
             Self::Clustered => 1.0 + 0.2 * uniform,
             Self::Equal => -2.5,
             Self::FewValues => (uniform * uniform * -40.0).floor(),

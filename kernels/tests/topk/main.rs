@@ -10,7 +10,7 @@ use rand::rngs::StdRng;
 use rankwise_kernels::cpu::ThreadPool;
 use rankwise_kernels::cuda::{Buffer, Device, Stream};
 use rankwise_kernels::topk::{self, CpuCall, GpuCall, GpuTopK, Lengths, MAX_GPU_K, Path, Score, Shape, ShapeError};
-use runner::{Cpu, EVERY_PATH, Gpu, Runner, SANITIZED};
+use runner::{Cpu, EVERY_PATH, Gpu, Runner, Sanitized};
 
 macro_rules! each_type {
     ($cases:ident, $runner:expr $(, $argument:expr)*) => {{
@@ -24,7 +24,23 @@ fn random_cases<T: Float>(count: u64) -> impl Iterator<Item = Case<T>> {
     (0..count).map(|seed| Case::random(&mut StdRng::seed_from_u64(seed + 1000 * T::DTYPE as u64)))
 }
 
-/// Inputs that have broken other top-k kernels.
+/// Scores outside the GPU's usual first guess, of both signs, and at the ends of the range of f32 and of f16.
+const SCALES: [Fill; 12] = [
+    Fill::Scaled(-12.0, 8.0),
+    Fill::Scaled(0.0, 0.03),
+    Fill::Scaled(100.0, 60.0),
+    Fill::Scaled(-0.01, 0.01),
+    Fill::Scaled(2e38, 1.5e38),
+    Fill::Scaled(-2e38, 1.5e38),
+    Fill::Scaled(0.0, 2e-38),
+    Fill::Scaled(-2e-38, 2e-38),
+    Fill::Scaled(4e4, 3e4),
+    Fill::Scaled(-4e4, 3e4),
+    Fill::Scaled(0.0, 1e-4),
+    Fill::Scaled(-1e-4, 1e-4),
+];
+
+/// Inputs that have broken other top-k kernels, the largest k, and unusual scales.
 fn hard_cases<T: Float>() -> impl Iterator<Item = Case<T>> {
     let random = &mut StdRng::seed_from_u64(1);
     let mut case = |shape, offset, fills: &[Fill]| Case::new(random, shape, offset, fills);
@@ -33,6 +49,10 @@ fn hard_cases<T: Float>() -> impl Iterator<Item = Case<T>> {
         case(Shape::new(12, 33_000, 50).sorted(true), 0, &Fill::ALL),
         case(Shape::new(12, 66_000, 4096), 0, &Fill::ALL),
         case(Shape::new(12, 8190, 2048), 1, &Fill::ALL),
+        case(Shape::new(12, 40_000, MAX_GPU_K).sorted(true), 1, &Fill::ALL),
+        case(Shape::new(2, MAX_GPU_K + 1, MAX_GPU_K), 0, &[Fill::Bell, Fill::Equal]),
+        case(Shape::new(SCALES.len(), 4099, 600), 1, &SCALES),
+        case(Shape::new(SCALES.len(), 33_000, 50), 0, &SCALES),
         case(Shape::new(1, 200_000, 1), 0, &[Fill::FewValues]),
         case(Shape::new(2, 900_001, 2048).stride(900_004), 1, &[Fill::Bell, Fill::Clustered]),
         Case {
@@ -100,7 +120,7 @@ fn gpu_matches_a_sort_on_hard_cases() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_matches_a_sort_on_small_cases() {
-    each_type!(small_cases, SANITIZED);
+    each_type!(small_cases, Sanitized);
 }
 
 /// One row that the filter settles and one that defeats it, for racecheck, which takes seconds over a large cluster.
@@ -108,7 +128,7 @@ fn gpu_matches_a_sort_on_small_cases() {
 #[ignore = "needs a GPU"]
 fn gpu_matches_a_sort_on_two_rows() {
     let (random, shape) = (&mut StdRng::seed_from_u64(5), Shape::new(2, 20_001, 300));
-    SANITIZED.run([Case::<bf16>::new(random, shape, 1, &[Fill::Bell, Fill::Equal])].into_iter());
+    Sanitized.run([Case::<bf16>::new(random, shape, 1, &[Fill::Bell, Fill::Equal])].into_iter());
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Running cases on each device.
 
+use std::collections::BTreeSet;
+
 use rankwise_kernels::cpu::{KernelSet, ThreadPool};
 use rankwise_kernels::cuda::{Buffer, Device, Stream};
 use rankwise_kernels::topk::{self, CpuCall, GpuCall, GpuTopK, Path, Selector};
@@ -47,6 +49,14 @@ pub struct Gpu {
 
 impl Runner for Gpu {
     fn run<T: Float>(&self, cases: impl Iterator<Item = Case<T>>) {
+        assert!(!self.paths_run(cases).is_empty(), "no path ran");
+    }
+}
+
+impl Gpu {
+    /// Runs the cases, and returns the names of the paths that were forced.
+    fn paths_run<T: Float>(&self, cases: impl Iterator<Item = Case<T>>) -> BTreeSet<String> {
+        let mut names = BTreeSet::new();
         let open = |ordinal| {
             let stream = Stream::new(&Device::open(ordinal).unwrap()).unwrap();
             (GpuTopK::new(&stream, T::DTYPE).unwrap(), stream)
@@ -86,8 +96,10 @@ impl Runner for Gpu {
                 }
                 let values = call.values.map(|_| values.to_vec(stream).unwrap());
                 case.check(&how, &expected, &indices.to_vec(stream).unwrap(), values.as_deref());
+                names.extend(path.map(|path| path.to_string()));
             }
         }
+        names
     }
 }
 
@@ -97,9 +109,23 @@ pub const EVERY_PATH: Gpu = Gpu {
 };
 
 /// `RANKWISE_TEST_TOPK_PATHS=block,cluster-4` limits this to some paths, to split racecheck's work between processes.
-pub const SANITIZED: Gpu = Gpu {
-    wanted: |path| match std::env::var("RANKWISE_TEST_TOPK_PATHS") {
-        Ok(names) => path.is_some_and(|path| names.split(',').any(|name| name == path.to_string())),
-        Err(_) => !matches!(path, Some(Path::Global(5..))),
-    },
-};
+pub struct Sanitized;
+
+fn named_paths() -> Option<Vec<String>> {
+    let names = std::env::var_os("RANKWISE_TEST_TOPK_PATHS")?;
+    Some(names.to_string_lossy().split(',').map(|name| name.trim().to_owned()).collect())
+}
+
+impl Runner for Sanitized {
+    fn run<T: Float>(&self, cases: impl Iterator<Item = Case<T>>) {
+        let Some(names) = named_paths() else {
+            return Gpu { wanted: |path| !matches!(path, Some(Path::Global(5..))) }.run(cases);
+        };
+        let named =
+            Gpu { wanted: |path| path.zip(named_paths()).is_some_and(|(path, all)| all.contains(&path.to_string())) };
+        let ran = named.paths_run(cases);
+        for name in names {
+            assert!(ran.contains(&name), "RANKWISE_TEST_TOPK_PATHS names {name:?}, which is not a path of this GPU");
+        }
+    }
+}

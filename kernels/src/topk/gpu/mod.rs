@@ -2,7 +2,7 @@
 
 use super::{Lengths, Shape};
 use crate::DType;
-use crate::cuda::{Buffer, CudaError, DevicePtr, Kernel, Launch, Module, Result, Source, Stream};
+use crate::cuda::{Buffer, CudaError, Device, DevicePtr, Kernel, Launch, Module, Result, Source, Stream};
 
 /// The largest k on the GPU.
 pub const MAX_GPU_K: usize = 8192;
@@ -114,6 +114,28 @@ impl GpuCall {
         let (scores, lengths) = (scores.cast(), Lengths::Full);
         Self { shape, scores, lengths, row_k: None, indices, values: None, dependent: false, path: None, filter: true }
     }
+
+    /// Refuses a pointer that would fault on the device, or that the kernel would take for an absent array.
+    fn check_pointers(&self, dtype: DType) -> Result<()> {
+        let of_scores = |pointer: DevicePtr<u8>| (pointer.address(), dtype.size());
+        let of_integers = |pointer: DevicePtr<i32>| (pointer.address(), size_of::<i32>());
+        let arrays = [
+            ("scores", (self.shape.columns > 0).then(|| of_scores(self.scores))),
+            ("seq_lens", self.lengths.as_indexer().map(|(&seq_lens, _)| of_integers(seq_lens))),
+            ("row_k", self.row_k.map(of_integers)),
+            ("indices", Some(of_integers(self.indices))),
+            ("values", self.values.map(of_scores)),
+        ];
+        for (name, array) in arrays {
+            let fault = match array {
+                Some((0, _)) => "null".into(),
+                Some((address, size)) if !address.is_multiple_of(size as u64) => format!("not aligned to {size} bytes"),
+                _ => continue,
+            };
+            return Err(CudaError::Unsupported(format!("top-k: the pointer to {name} is {fault}")));
+        }
+        Ok(())
+    }
 }
 
 /// `Params` of `shared.cuh`.
@@ -145,6 +167,7 @@ struct Params {
 /// Calls through one `GpuTopK` must not overlap on the device: use one for each stream.
 #[derive(Debug)]
 pub struct GpuTopK {
+    device: Device,
     dtype: DType,
     block: Kernel,
     cluster: Option<Kernel>,
@@ -179,7 +202,8 @@ impl GpuTopK {
         let clusters = (2..=MAX_CLUSTER).map_while(count).collect();
         let hubs = Buffer::zeroed(stream, HUBS * HUB_BYTES)?;
         stream.synchronize()?;
-        Ok(Self { dtype, block, cluster, global, hubs, multiprocessors: device.limits().multiprocessors, clusters })
+        let multiprocessors = device.limits().multiprocessors;
+        Ok(Self { device: device.clone(), dtype, block, cluster, global, hubs, multiprocessors, clusters })
     }
 
     /// Every path that this device can run.
@@ -204,11 +228,12 @@ impl GpuTopK {
         if pays { Path::Global(far) } else { near }
     }
 
-    /// Queues the selection on `stream`. It allocates nothing and does not wait, so a graph can capture it.
+    /// Queues the selection on `stream`. It allocates nothing and does not wait, so a graph can capture it. It
+    /// makes this device current on the calling thread.
     ///
     /// # Safety
-    /// The pointers must be device memory of this device, as large as the shape says, and live until the call has
-    /// run. No other call through `self` may run on the device meanwhile.
+    /// The stream must be this device's. The pointers must be its memory, as large as the shape says, and live until
+    /// the call has run, as must `self`. No other call through `self` may run on the device meanwhile.
     pub unsafe fn launch(&self, stream: &Stream, call: &GpuCall) -> Result<()> {
         let shape = call.shape;
         shape.check(&call.lengths, MAX_GPU_K).map_err(|error| CudaError::Unsupported(error.to_string()))?;
@@ -219,13 +244,8 @@ impl GpuTopK {
         if shape.k == 0 || shape.rows == 0 {
             return Ok(());
         }
-        let misplaced = |pointer: DevicePtr<u8>| !pointer.address().is_multiple_of(self.dtype.size() as u64);
-        let missing = call.indices.address() == 0 || (call.scores.address() == 0 && shape.columns > 0);
-        if missing || misplaced(call.scores) || call.values.is_some_and(misplaced) {
-            return Err(CudaError::Unsupported(
-                "top-k: the scores or an output is null or not aligned to one element".into(),
-            ));
-        }
+        call.check_pointers(self.dtype)?;
+        self.device.bind()?;
         let (seq_lens, next_n) = call.lengths.as_indexer().unwrap_or((&DevicePtr::NULL, 1));
         let (blocks, capacity) = (path.blocks(), capacity(shape));
         let params = Params {
@@ -273,4 +293,29 @@ impl GpuTopK {
 fn capacity(shape: Shape) -> usize {
     let wanted = 3 * shape.k + shape.columns.saturating_sub(1 << 18) / 192;
     wanted.next_multiple_of(512).clamp(MIN_CAPACITY, MAX_CAPACITY)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn null_and_misaligned_pointers_are_refused_by_name() {
+        let good = GpuCall::new(Shape::new(1, 8, 2), DevicePtr::<u8>::new(258), DevicePtr::new(260));
+        assert!(good.check_pointers(DType::F16).is_ok());
+        for (address, fault) in [(0, "null"), (258, "not aligned to 4 bytes")] {
+            let (good, bad) = (GpuCall { scores: DevicePtr::new(256), ..good }, DevicePtr::new(address));
+            for (name, call) in [
+                ("scores", GpuCall { scores: bad.cast(), ..good }),
+                ("seq_lens", GpuCall { lengths: Lengths::PerRow(bad), ..good }),
+                ("seq_lens", GpuCall { lengths: Lengths::Indexer { seq_lens: bad, next_n: 2 }, ..good }),
+                ("row_k", GpuCall { row_k: Some(bad), ..good }),
+                ("indices", GpuCall { indices: bad, ..good }),
+                ("values", GpuCall { values: Some(bad.cast()), ..good }),
+            ] {
+                let message = call.check_pointers(DType::F32).unwrap_err().to_string();
+                assert_eq!(message, format!("top-k: the pointer to {name} is {fault}"));
+            }
+        }
+    }
 }

@@ -9,7 +9,8 @@ DEVICE u32 unlikely_count(f32 trials, f32 chance) {
     return u32(mean + 4.1f * rough_sqrt(mean * (1 - chance)) + 5 * (1 - chance) + 1);
 }
 
-// The first guess among keys is the 8 octaves from 32 down to 1/8. Other scales take a round or two more.
+// The first guess among keys is the 8 octaves from 32 down to 1/8. Other scales take a round or two more. Taking it
+// from the scores costs the usual scales about as much as it saves the others.
 constexpr u32 USUAL_FIRST = KEY_OF_ONE - 5 * OCTAVE + 1, USUAL_LAST = KEY_OF_ONE + 3 * OCTAVE;
 constexpr u32 USUAL_SHIFT = MANTISSA_BITS + 3 - BINS_LOG2;
 
