@@ -1,6 +1,6 @@
 //! `rankwise bench topk` without the rest of Rankwise, as a small binary to carry to a GPU host.
 //!
-//! `topk_bench [grid|shapes|distributions|paths|cpu]...`
+//! `topk_bench [grid|shapes|distributions|extremes|scales|paths|cpu]...`
 
 use std::error::Error;
 use std::io::Write;

@@ -10,10 +10,10 @@ use serde_json::json;
 
 use crate::cli::exit::Status;
 
-/// Time top-k, checking each GPU result against the CPU's
+/// Time top-k, checking some rows of each GPU result against the CPU's
 #[derive(Args)]
 pub struct Topk {
-    /// The suites to run [default: grid, shapes and distributions with a GPU, cpu without]
+    /// The suites to run [default: all but paths and cpu with a GPU, cpu without]
     #[arg(value_parser = PossibleValuesParser::new(Suite::ALL.map(Suite::name)).try_map(|name| name.parse::<Suite>()))]
     suites: Vec<Suite>,
 
@@ -26,7 +26,7 @@ impl Topk {
     pub fn run(self) -> anyhow::Result<Status> {
         let suites = match &self.suites[..] {
             [] if Device::count()? == 0 => &[Suite::Cpu],
-            [] => &[Suite::Grid, Suite::Shapes, Suite::Distributions][..],
+            [] => &[Suite::Grid, Suite::Shapes, Suite::Distributions, Suite::Extremes, Suite::Scales][..],
             suites => suites,
         };
         bench::run(suites, |report| anyhow::Ok(self.print(report)?))?;

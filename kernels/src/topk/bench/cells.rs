@@ -26,8 +26,16 @@ pub enum Distribution {
     Clustered,
     /// One value.
     Equal,
-    /// Normal, with row lengths spread from full down to nothing.
+    /// Normal, with row lengths spread between nothing and full. The first row has 38%.
     Ragged,
+    /// The log-softmax of normal rows.
+    Logprobs,
+    /// The softmax of normal rows.
+    Softmax,
+    /// Normal, with deviation 0.01.
+    Tiny,
+    /// Normal, with mean 100.
+    Offset,
 }
 
 impl fmt::Display for Distribution {
@@ -62,7 +70,7 @@ impl Cell {
     }
 
     pub(super) fn row_length(&self, row: usize) -> usize {
-        let cut = if self.distribution == Distribution::Ragged { (row as f64 * 0.618).fract() } else { 0.0 };
+        let cut = if self.distribution == Distribution::Ragged { ((row + 1) as f64 * 0.618).fract() } else { 0.0 };
         self.length - (self.length as f64 * cut) as usize
     }
 
@@ -82,8 +90,12 @@ pub enum Suite {
     Grid,
     /// The grid in f16, shapes between its points, and rows of up to 16 million.
     Shapes,
-    /// The grid, and some shapes between its points, with each other distribution.
+    /// The grid, and some shapes between its points, with uniform, sorted, clustered, all-equal and ragged rows.
     Distributions,
+    /// Those rows with k of 1, 512 and 4096, and at lengths of up to 16 million.
+    Extremes,
+    /// The grid with scores of other magnitudes and signs.
+    Scales,
     /// The radix select in a cluster and through global memory, and the filter, at k = 2048.
     Paths,
     /// One thread of the CPU against `select_nth_unstable`.
@@ -100,35 +112,35 @@ impl FromStr for Suite {
 
 impl Suite {
     /// Every suite.
-    pub const ALL: [Self; 5] = [Self::Grid, Self::Shapes, Self::Distributions, Self::Paths, Self::Cpu];
+    pub const ALL: [Self; 7] =
+        [Self::Grid, Self::Shapes, Self::Distributions, Self::Extremes, Self::Scales, Self::Paths, Self::Cpu];
 
     /// The suite's name on the command line.
     pub fn name(self) -> &'static str {
-        ["grid", "shapes", "distributions", "paths", "cpu"][self as usize]
+        ["grid", "shapes", "distributions", "extremes", "scales", "paths", "cpu"][self as usize]
     }
 
     /// The suite's cells on the GPU, given its kernels for f32.
     pub(super) fn cells(self, selector: &GpuTopK) -> Vec<Cell> {
-        use Distribution::{Ascending, Clustered, Descending, Equal, Ragged, Uniform};
+        use Distribution::{Ascending, Clustered, Descending, Equal, Logprobs, Offset, Ragged, Softmax, Tiny, Uniform};
         let grid = |dtypes: &[DType]| product(dtypes, &[50, 2048], &BATCHES, &[8192, 32_768, 131_072, 262_144]);
         let both = [DType::F32, DType::Bf16];
+        let extremes = [
+            product(&both, &[1, 512, 4096], &[2, 32, 100], &[20_000, 50_257, 151_936]),
+            product(&both, &[50, 2048], &[1, 8], &[900_001, 1 << 24]),
+        ]
+        .concat();
+        let others = [Uniform, Ascending, Descending, Clustered, Equal, Ragged];
         match self {
             Self::Cpu => Vec::new(),
             Self::Grid => grid(&both),
-            Self::Shapes => [
-                grid(&[DType::F16]),
-                product(&both, &[1, 512, 4096], &[2, 32, 100], &[20_000, 50_257, 151_936]),
-                product(&both, &[50, 2048], &[1, 8], &[900_001, 1 << 24]),
-            ]
-            .concat(),
+            Self::Shapes => [grid(&[DType::F16]), extremes].concat(),
             Self::Distributions => {
-                let others = [Uniform, Ascending, Descending, Clustered, Equal, Ragged];
-                [grid(&both), product(&[DType::F16], &[50, 2048], &[2, 100], &[20_000, 151_936])]
-                    .concat()
-                    .into_iter()
-                    .flat_map(|cell| others.map(|distribution| Cell { distribution, ..cell }))
-                    .collect()
+                let between = product(&[DType::F16], &[50, 2048], &[2, 100], &[20_000, 151_936]);
+                with_each(&[grid(&both), between].concat(), &others)
             }
+            Self::Extremes => with_each(&extremes, &others),
+            Self::Scales => with_each(&grid(&both), &[Logprobs, Softmax, Tiny, Offset]),
             Self::Paths => {
                 let paths = |cell: Cell| {
                     let chosen = selector.choose(Shape::new(cell.batch, cell.length, cell.k));
@@ -143,6 +155,13 @@ impl Suite {
             }
         }
     }
+}
+
+fn with_each(cells: &[Cell], distributions: &[Distribution]) -> Vec<Cell> {
+    cells
+        .iter()
+        .flat_map(|&cell| distributions.iter().map(move |&distribution| Cell { distribution, ..cell }))
+        .collect()
 }
 
 fn product(dtypes: &[DType], ks: &[usize], batches: &[usize], lengths: &[usize]) -> Vec<Cell> {
@@ -165,5 +184,12 @@ mod tests {
         let mean = (cells.iter().map(|cell| cell.best_peer().unwrap().ln()).sum::<f64>() / 80.0).exp();
         assert!((mean - 11.0).abs() < 0.05, "{mean}");
         assert_eq!(Cell { filter: false, ..cells[0] }.best_peer(), None);
+    }
+
+    #[test]
+    fn a_ragged_batch_of_one_is_short() {
+        let cell = Cell::new(DType::F32, 50, 1, 1000);
+        assert_eq!(cell.row_length(0), 1000);
+        assert_eq!(Cell { distribution: Distribution::Ragged, ..cell }.row_length(0), 382);
     }
 }

@@ -13,6 +13,7 @@ pub use timer::kernel_source;
 
 use super::Path;
 use crate::DType;
+use crate::cpu::{KernelSet, UnknownKernelSet};
 use crate::cuda::CudaError;
 
 /// Why a benchmark stopped.
@@ -21,6 +22,9 @@ pub enum BenchError {
     /// The GPU failed.
     #[error(transparent)]
     Cuda(#[from] CudaError),
+    /// `RANKWISE_CPU_KERNELS` is wrong.
+    #[error(transparent)]
+    Kernels(#[from] UnknownKernelSet),
     /// A suite for the GPU was asked for without one.
     #[error("no GPU was found; the suite that needs none is `cpu`")]
     NoGpu,
@@ -66,7 +70,7 @@ pub enum Report {
     Start(String),
     /// A cell was timed.
     Gpu(Row),
-    /// A suite on the GPU has ended.
+    /// The means of one distribution, at the end of a suite on the GPU.
     Summary(String),
     /// The CPU was timed.
     Cpu(CpuRow),
@@ -93,7 +97,8 @@ pub fn run<E: From<BenchError>>(suites: &[Suite], mut report: impl FnMut(&Report
     let mut timer = None;
     for &suite in suites {
         if suite == Suite::Cpu {
-            [50, 2048].into_iter().try_for_each(|k| report(&Report::Cpu(cpu::time(k, 131_072))))?;
+            let kernels = KernelSet::from_env().map_err(BenchError::from)?;
+            [50, 2048].into_iter().try_for_each(|k| report(&Report::Cpu(cpu::time(kernels, k, 131_072))))?;
             continue;
         }
         let timer = match &mut timer {
@@ -102,16 +107,24 @@ pub fn run<E: From<BenchError>>(suites: &[Suite], mut report: impl FnMut(&Report
         };
         report(&Report::Start(timer.device_name()?))?;
         let rows = time_cells(timer, &suite.cells(timer.selector(DType::F32)), &mut report)?;
-        let mean = (rows.iter().map(|row| row.us.ln()).sum::<f64>() / rows.len() as f64).exp();
-        let worst = rows.iter().filter_map(|row| Some(row.us / row.baseline_us?)).reduce(f64::max);
-        let worst = worst.map_or(String::new(), |ratio| format!(", at most {ratio:.2} times the baseline"));
-        report(&Report::Summary(format!(
-            "{}: geometric mean {mean:.2} µs over {} cells{worst}",
-            suite.name(),
-            rows.len()
-        )))?;
+        for (index, first) in rows.iter().enumerate() {
+            let is_alike = |row: &&Row| row.cell.distribution == first.cell.distribution;
+            if !rows[..index].iter().any(|row| is_alike(&row)) {
+                let summary = summarize(&rows.iter().filter(is_alike).collect::<Vec<_>>());
+                report(&Report::Summary(format!("{}, {}: {summary}", suite.name(), first.cell.distribution)))?;
+            }
+        }
     }
     Ok(())
+}
+
+fn summarize(rows: &[&Row]) -> String {
+    let mean = |values: &[f64]| (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp();
+    let times: Vec<_> = rows.iter().map(|row| row.us).collect();
+    let ratios: Vec<_> = rows.iter().filter_map(|row| Some(row.us / row.baseline_us?)).collect();
+    let against = |worst| format!(", {:.2} times the baseline and at most {worst:.2}", mean(&ratios));
+    let against = ratios.iter().copied().reduce(f64::max).map_or(String::new(), against);
+    format!("geometric mean {:.2} µs over {} cells{against}", mean(&times), rows.len())
 }
 
 fn time_cells<E: From<BenchError>>(

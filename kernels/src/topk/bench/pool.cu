@@ -7,7 +7,9 @@ struct Fill {
 };
 
 enum Dtype : u32 { BF16, F16, F32 };
-enum Distribution : u32 { NORMAL, UNIFORM, ASCENDING, DESCENDING, CLUSTERED, EQUAL };
+enum Distribution : u32 {
+    NORMAL, UNIFORM, ASCENDING, DESCENDING, CLUSTERED, EQUAL, RAGGED, LOGPROBS, SOFTMAX, TINY, OFFSET
+};
 
 // In (0, 1), by the SplitMix64 mixer.
 DEVICE f32 uniform(u64 counter) {
@@ -16,6 +18,11 @@ DEVICE f32 uniform(u64 counter) {
     bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
     return (f32(u32(bits >> 41)) + 0.5f) * 0x1p-23f;
 }
+
+DEVICE f32 normal(u64 counter) { return normcdfinvf(uniform(counter)); }
+
+// The expected sum of e^x over a normal row is its length times e^0.5.
+DEVICE f32 log_probability(const Fill& fill, u64 at) { return normal(at) - logf(fill.length) - 0.5f; }
 
 DEVICE f32 score(const Fill& fill, u64 at) {
     switch (fill.distribution) {
@@ -27,7 +34,11 @@ DEVICE f32 score(const Fill& fill, u64 at) {
         }
         case CLUSTERED: return 1 + 0.2f * uniform(at);
         case EQUAL: return 1;
-        default: return normcdfinvf(uniform(at));
+        case LOGPROBS: return log_probability(fill, at);
+        case SOFTMAX: return expf(log_probability(fill, at));
+        case TINY: return 0.01f * normal(at);
+        case OFFSET: return 100 + normal(at);
+        default: return normal(at);
     }
 }
 

@@ -9,8 +9,8 @@ use crate::topk::{GpuCall, GpuTopK, Lengths, Path, Score, Shape, top_k_row};
 
 const POOL_BYTES: usize = 1 << 30;
 const REPLAYS: usize = 7;
-/// Rows of a cell's last launch that are compared with the CPU's result.
-const CHECKED_ROWS: usize = 4;
+/// About this many scores of a cell's last launch are selected from again on the CPU.
+const CHECKED_SCORES: usize = 1 << 21;
 /// In the order of `Dtype` in `pool.cu`.
 const DTYPES: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];
 
@@ -77,7 +77,7 @@ impl Timer {
         &self.selectors[position(dtype)]
     }
 
-    /// The microseconds that one call takes, and the path that it took. Fails if the result is wrong.
+    /// The microseconds that one call takes, and the path that it took. Fails if a checked row is wrong.
     pub(super) fn time(&self, cell: &Cell) -> Result<(f64, Path), BenchError> {
         let (stream, selector) = (&self.stream, self.selector(cell.dtype));
         let shape = Shape::new(cell.batch, cell.length, cell.k);
@@ -135,7 +135,7 @@ impl Timer {
         fn best<T: Score>(row: &[u8], k: usize) -> Vec<usize> {
             top_k_row(&bytemuck::pod_collect_to_vec::<u8, T>(row), k)
         }
-        for row in (0..cell.batch).step_by(cell.batch.div_ceil(CHECKED_ROWS)) {
+        for row in checked_rows(cell) {
             let size = cell.dtype.size();
             let scores = self.pool.read(&self.stream, input + row * cell.length * size, cell.row_length(row) * size)?;
             let best = match cell.dtype {
@@ -156,6 +156,26 @@ impl Timer {
     }
 }
 
+/// Every row of a small cell. Of a large one, the first, the last, and others evenly between.
+fn checked_rows(cell: &Cell) -> impl Iterator<Item = usize> {
+    let count = (CHECKED_SCORES / cell.length).max(2).min(cell.batch);
+    (0..count).map(move |turn| turn * (cell.batch - 1) / (count - 1).max(1))
+}
+
 fn position(dtype: DType) -> usize {
     DTYPES.iter().position(|&known| known == dtype).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_and_last_rows_are_always_checked() {
+        let checked = |batch, length| checked_rows(&Cell::new(DType::F32, 1, batch, length)).collect::<Vec<_>>();
+        assert_eq!(checked(1, 1 << 24), [0]);
+        assert_eq!(checked(8, 1 << 24), [0, 7]);
+        assert_eq!(checked(100, 1 << 19), [0, 33, 66, 99]);
+        assert_eq!(checked(256, 8192), Vec::from_iter(0..256));
+    }
 }
