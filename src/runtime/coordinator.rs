@@ -65,6 +65,10 @@ impl RuntimeCoordinator {
         self.limits
     }
 
+    pub fn has_stopped(&self) -> bool {
+        self.threads.by_rank.iter().any(|(_, thread)| thread.is_finished())
+    }
+
     /// Passes an order to the leader. If that has stopped the order is dropped, which fails an answer in it.
     pub fn order(&self, order: Order) {
         if let Some(orders) = &self.threads.orders {

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::mpsc::{Receiver, TryRecvError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
+use std::time::Duration;
 
 use super::answer::Answer;
 use super::rank::{Command, LlmRankRuntime};
@@ -10,6 +11,9 @@ use super::{RequestError, RuntimeError};
 use crate::backend::Backend;
 use crate::sampling::Sampled;
 use crate::scheduler::{Progress, RequestId, Scheduler, Sequence};
+
+/// How often an idle leader looks for a failed rank.
+const IDLE_CHECK: Duration = Duration::from_millis(250);
 
 /// What callers' threads ask of the leader. It stops when they have all gone.
 pub(super) enum Order {
@@ -52,12 +56,7 @@ impl<'a, B: Backend> Leader<'a, B> {
     /// Carries out the orders that have arrived, sleeping for one when idle. Returns whether to go on.
     fn take_orders(&mut self) -> Result<bool, RuntimeError> {
         loop {
-            let order = if self.scheduler.is_idle() {
-                let _idle_is_not_stalled = self.rank.comm.busy();
-                self.orders.recv().map_err(TryRecvError::from)
-            } else {
-                self.orders.try_recv()
-            };
+            let order = if self.scheduler.is_idle() { self.await_order()? } else { self.orders.try_recv() };
             match order {
                 Ok(Order::Answer(request)) => {
                     let (sequence, answer) = *request;
@@ -67,6 +66,17 @@ impl<'a, B: Backend> Leader<'a, B> {
                 Ok(Order::Cancel(id)) => self.cancel(id),
                 Ok(Order::WarmUp) => self.rank.announce(Command::WarmUp)?,
                 Err(reason) => return Ok(reason == TryRecvError::Empty),
+            }
+        }
+    }
+
+    /// Sleeps until there is an order or none can come, but not past a failure of the group.
+    fn await_order(&self) -> Result<Result<Order, TryRecvError>, RuntimeError> {
+        let _idle_is_not_stalled = self.rank.comm.busy();
+        loop {
+            match self.orders.recv_timeout(IDLE_CHECK) {
+                Err(RecvTimeoutError::Timeout) => self.rank.comm.check()?,
+                order => return Ok(order.map_err(|_| TryRecvError::Disconnected)),
             }
         }
     }

@@ -128,6 +128,11 @@ impl LlmInferenceRuntime {
         self.coordinator.order(Order::WarmUp);
     }
 
+    /// Whether the ranks have stopped, as they do when one fails. [`shutdown`](Self::shutdown) then says why.
+    pub fn has_stopped(&self) -> bool {
+        self.coordinator.has_stopped()
+    }
+
     /// Stops the ranks, cancelling open requests, and returns the failure that stopped them earlier, if any.
     /// Without rank 0, it waits for the process that has it. Dropping the runtime does the same, silently.
     pub fn shutdown(mut self) -> Result<(), RuntimeError> {

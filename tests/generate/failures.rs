@@ -122,23 +122,35 @@ fn a_killed_rank_ends_the_job_and_is_named() {
     assert!(ranks.split_whitespace().all(|pid| !Path::new("/proc").join(pid).exists()));
 }
 
-/// The ranks have torchrun's variables, but no starter that would end the survivor.
-#[test]
-#[ignore = "needs a GPU"]
-fn a_rank_that_loses_its_nccl_peer_names_it_and_exits() {
+/// Starts two ranks with torchrun's variables, but no starter that would end a survivor. Kills rank 1 once rank 0
+/// has printed something.
+fn assert_rank_0_names_its_lost_peer_and_exits(options: &str, stdin: &str) {
     let home = tempfile::tempdir().unwrap();
     let [mut leader, mut follower] = ["0", "1"].map(|rank| {
         let mut command = rankwise();
-        command.args("generate --raw --ignore-eos --temperature 100 hi --group-file".split(' '));
-        command.arg(home.path().join("group")).arg("--model").arg(tiny("qwen3-default"));
+        command.arg("generate").args(options.split(' ')).arg("--group-file").arg(home.path().join("group"));
+        command.arg("--model").arg(tiny("qwen3-default")).env("XDG_STATE_HOME", home.path());
         command.envs([("TORCHELASTIC_RUN_ID", "test"), ("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", "2")]);
         command.envs([("LOCAL_WORLD_SIZE", "2"), ("NCCL_HOSTID", rank), ("NCCL_SOCKET_IFNAME", "lo")]);
-        command.env("XDG_STATE_HOME", home.path()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     });
-    let streaming = leader.stdout.as_mut().unwrap().read_exact(&mut [0; 4]);
+    let mut still_open = leader.stdin.take().unwrap();
+    still_open.write_all(stdin.as_bytes()).unwrap();
+    let printing = leader.stdout.as_mut().unwrap().read_exact(&mut [0; 4]);
     follower.kill().unwrap();
     follower.wait().unwrap();
     let output = leader.wait_with_output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
-    assert!(streaming.is_ok() && output.status.code() == Some(1) && message.contains("rank 1 died"), "{message}");
+    assert!(printing.is_ok() && output.status.code() == Some(1) && message.contains("rank 1 died"), "{message}");
+}
+
+#[test]
+fn a_rank_that_waits_for_input_does_not_outlive_its_peer() {
+    assert_rank_0_names_its_lost_peer_and_exits("--device cpu --max-tokens 1 --input -", "{\"prompt\": \"hi\"}\n");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_rank_that_decodes_over_nccl_does_not_outlive_its_peer() {
+    assert_rank_0_names_its_lost_peer_and_exits("--raw --ignore-eos --temperature 100 hi", "");
 }

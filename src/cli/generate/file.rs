@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 use std::io::{self, BufRead, BufReader, BufWriter, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Sender};
-use std::time::Instant;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -70,7 +70,7 @@ impl FileJob {
             }
             let message = match messages.try_recv() {
                 Ok(message) => message,
-                Err(_) => results.flush().map(|()| messages.recv())??,
+                Err(_) => results.flush().and_then(|()| await_message(&messages, runtime))?,
             };
             match message {
                 Message::Read(Some(Ok(line))) => {
@@ -86,6 +86,16 @@ impl FileJob {
         end.transpose().with_context(|| format!("cannot read {}", self.input.display()))?;
         Ok(results.summarize())
     }
+}
+
+/// The next message, unless a rank fails while the input pauses.
+fn await_message(messages: &Receiver<Message>, runtime: &LlmInferenceRuntime) -> anyhow::Result<Message> {
+    while !runtime.has_stopped() {
+        if let Ok(message) = messages.recv_timeout(Duration::from_millis(250)) {
+            return Ok(message);
+        }
+    }
+    bail!(RequestError::Stopped)
 }
 
 /// Opens the results' file, unless it has contents or another job is about to write to it.
