@@ -44,10 +44,13 @@ enum Command {
 
 /// Runs this process's command line, and reports its error if it has one.
 pub fn main() -> Status {
-    let args: Vec<_> = std::env::args_os().collect();
+    let mut args: Vec<_> = std::env::args_os().collect();
     // An agent is on every job's critical path, and needs neither the parser nor logging.
     if args.len() == 2 && args[1] == rankwise_launcher::AGENT_SUBCOMMAND {
         return rankwise_launcher::run_agent().map_or_else(|error| exit::report(&error.into()), |()| Status::SUCCESS);
+    }
+    if args.len() == 2 && args[1] == ranks::RANK_SUBCOMMAND {
+        args.splice(1.., ranks::launchers_arguments());
     }
     let Cli { command, log_level } = parse(args).unwrap_or_else(|error| error.exit());
     logging::init(log_level);

@@ -1,5 +1,6 @@
 //! The rank options, and the one way in which a command comes to run as ranks.
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,6 +13,19 @@ use rankwise_launcher::{Cause, Console, OwnLog, Reporter};
 use super::exit::{self, Status, Usage};
 use super::launch::{JobOptions, RANKS, seconds};
 use super::status;
+
+/// The only argument of a launched copy of this command. The real ones may hold prompts and keys, and any user of a
+/// node can read a command line, so they come in variables.
+pub const RANK_SUBCOMMAND: &str = "rank";
+
+fn argument_variables() -> impl Iterator<Item = OsString> {
+    (1u32..).map(|number| format!("RANKWISE_ARG_{number}").into())
+}
+
+/// The arguments of the command that has launched this copy of itself.
+pub fn launchers_arguments() -> impl Iterator<Item = OsString> {
+    argument_variables().map_while(std::env::var_os)
+}
 
 // The options of every command that runs as ranks.
 #[derive(Args, Clone, Debug)]
@@ -73,7 +87,8 @@ impl RankOptions {
             Reporter::get().inspect(|launcher| launcher.answer_status(status::progress));
             return Ok(conclude(work(Ranks::InProcess(n_ranks)), None));
         };
-        let job = self.job.job(None, std::env::args_os().skip(1).collect(), layout, Console::Leader)?;
+        let mut job = self.job.job(None, vec![RANK_SUBCOMMAND.into()], layout, Console::Leader)?;
+        job.site.env.extend(argument_variables().zip(std::env::args_os().skip(1)));
         Ok(exit::report_job(job.run()?))
     }
 
@@ -91,7 +106,7 @@ impl RankOptions {
         // The group outlives `work`, so that no rank sees this one leave before it has said why.
         let group = joined.comm.clone();
         status::watch(&group);
-        let logged = if starter.kind == StarterKind::Rankwise { Ok(()) } else { self.open_own_log(&group) };
+        let logged = if starter.kind == StarterKind::Rankwise { Ok(()) } else { self.open_own_log(&joined) };
         let result = logged.and_then(|()| work(Ranks::Joined(joined)));
         conclude(result.map(|status| if group.rank() == 0 { status } else { Status::SUCCESS }), Some(&group))
     }
@@ -110,11 +125,12 @@ impl RankOptions {
     }
 
     /// Under another launcher, each rank writes its own log, in a folder that rank 0 names.
-    fn open_own_log(&self, group: &HostComm) -> anyhow::Result<()> {
+    fn open_own_log(&self, Joined { comm: group, local_rank, .. }: &Joined) -> anyhow::Result<()> {
         let mut job_id = rankwise_launcher::new_job_id();
         group.broadcast(&mut job_id, 0)?;
         let JobOptions { log_dir, timeout, .. } = &self.job;
-        match OwnLog::open(log_dir.as_deref(), &job_id, (group.rank(), group.n_ranks()), *timeout, status::progress) {
+        let place = (group.rank(), group.n_ranks());
+        match OwnLog::open(log_dir.as_deref(), &job_id, place, *local_rank, *timeout, status::progress) {
             // Compute nodes may have a home folder that they cannot write to.
             Err(error) if log_dir.is_none() && timeout.is_none() => tracing::warn!("{:#}", anyhow::Error::from(error)),
             opened => opened?,

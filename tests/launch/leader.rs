@@ -29,9 +29,13 @@ fn start_idle(sandbox: &Sandbox, args: &[&str]) -> (Child, Vec<Vec<Pid>>) {
 }
 
 #[test]
-fn rank_0_has_the_standard_streams_and_the_logs_have_no_prompt_or_answer() {
+fn rank_0_has_the_standard_streams_and_no_log_or_command_line_has_a_prompt_or_key() {
     let sandbox = Sandbox::new();
-    let (mut job, _) = start_idle(&sandbox, &["--stop", "confidential"]);
+    let (mut job, pids) = start_idle(&sandbox, &["--stop", "confidential", "-x", "KEY=confidential"]);
+    for pid in pids.iter().flatten() {
+        let words = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap();
+        assert!(words.contains("rankwise") && !words.contains("confidential"), "{words:?}");
+    }
     job.stdin.as_mut().unwrap().write_all(b"{\"prompt\": \"confidential\"}\n").unwrap();
     let job = finish(job);
     let result: serde_json::Value = serde_json::from_str(&job.stdout).unwrap();

@@ -82,3 +82,14 @@ fn a_launch_fills_the_allocation_and_a_failure_empties_it() {
     assert!(job.status == Some(7) && job.stderr.starts_with("error: rank 5 on node3 exited"), "{job:?}");
     cluster.wait_until_nothing_runs();
 }
+
+#[test]
+fn nodes_with_their_own_state_folders_each_list_the_job() {
+    let Some(cluster) = Cluster::with_slurm() else { return };
+    let script = r#"XDG_STATE_HOME=$PWD/$(hostname) exec rankwise "$@""#;
+    let mut command = slurm(&cluster, &["srun", "--nodes=2", "--mpi=pmi2", "sh", "-c", script, "sh"]);
+    run(command.args(generate_args()).args(["--input", "requests", "--log-dir", "logs"])).tokens();
+    for node in ["node1", "node2"] {
+        assert_eq!(fs::read_dir(cluster.sandbox.path(node).join("rankwise/jobs")).unwrap().count(), 1);
+    }
+}

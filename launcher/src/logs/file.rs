@@ -1,4 +1,4 @@
-//! One rank's log file, in the format of `docs/launching.md`: `TIME SOURCE TEXT`, a record to a line.
+//! One rank's log file, in the format of `docs/logs.md`: `TIME SOURCE TEXT`, a record to a line.
 //!
 //! Users keep these files, so the format only ever gains sources and header fields.
 

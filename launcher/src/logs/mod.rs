@@ -125,7 +125,8 @@ impl LogFolder {
 fn prune(jobs: &Path, kept: usize) {
     for id in job_ids(jobs).into_iter().rev().skip(kept) {
         let entry = jobs.join(&id);
-        if running_job(&entry) != Some(id) {
+        // A later job that runs in this folder needs the folder, but not an old link to it.
+        if running_job(&entry).is_none_or(|running| running != id && entry.is_symlink()) {
             // This removes a link, and not what it leads to. Another launcher may be removing it too.
             let _ = fs::remove_dir_all(entry);
         }
@@ -152,7 +153,10 @@ mod tests {
         drop(rest);
         let link = jobs.path().join("20190101-000000.000-bbbb");
         std::os::unix::fs::symlink("1-notes", &link).unwrap();
+        let reused = jobs.path().join("20180101-000000.000-cccc");
+        let _later = LogFolder::create(Some(&reused), &newest).unwrap();
         prune(jobs.path(), 2);
+        assert!(reused.exists());
         assert_eq!(names.map(|name| jobs.path().join(name).join(LOCK_FILE).exists()), [true, false, true, true, true]);
         assert!(!link.exists());
     }

@@ -31,11 +31,13 @@ impl OwnLog {
     }
 
     /// Opens the log, and starts a thread that answers `rankwise status` with `progress` and ends the process at
-    /// `timeout`. All ranks give the same `job_id`.
+    /// `timeout`. All ranks give the same `job_id`. Each node's first rank lists the job and prunes old ones, as nodes
+    /// need not share a home folder.
     pub fn open(
         log_dir: Option<&Path>,
         job_id: &str,
         (rank, n_ranks): (usize, usize),
+        local_rank: usize,
         timeout: Option<Duration>,
         progress: fn() -> Progress,
     ) -> Result<(), Error> {
@@ -44,7 +46,7 @@ impl OwnLog {
             ["SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"].map(|it| std::env::var(it).ok()?.parse().ok());
         let mut log = folder.open(rank, n_ranks, &host, attempt.into_iter().flatten().max().unwrap_or(0))?;
         let _ = log.note(&format!("started with pid {}", Pid::this()));
-        if rank == 0 {
+        if local_rank == 0 {
             folder.register();
         }
         let logs = folder.path().to_owned();
