@@ -20,6 +20,9 @@ use crate::{Cause, RankStatus};
 /// Larger than any command line with its environment, and than any block of output.
 const MAX_FRAME: usize = 64 << 20;
 
+/// The most that a login may print before the agent starts.
+const MAX_BANNER: usize = 1 << 20;
+
 /// Starts the agent's first line in every release.
 pub const GREETING: &str = "rankwise-agent ";
 
@@ -178,6 +181,8 @@ pub fn encode(message: &impl Serialize, stream: &mut Vec<u8>) {
 pub struct Inbox {
     bytes: Vec<u8>,
     taken: usize,
+    /// The length of the lines dropped before the greeting.
+    banner: usize,
 }
 
 impl Inbox {
@@ -200,13 +205,18 @@ impl Inbox {
     }
 
     /// The agent's version, once it has arrived. What a login script has printed before it is dropped.
-    pub fn take_greeting(&mut self) -> Option<String> {
+    pub fn take_greeting(&mut self) -> io::Result<Option<String>> {
         loop {
             let rest = &self.bytes[self.taken..];
-            let line = &rest[..rest.iter().position(|&byte| byte == b'\n')?];
+            let end = rest.iter().position(|&byte| byte == b'\n');
+            if self.banner + end.unwrap_or(rest.len()) > MAX_BANNER {
+                return Err(io::Error::other(format!("over {} MiB came before it started", MAX_BANNER >> 20)));
+            }
+            let Some(line) = end.map(|end| &rest[..end]) else { return Ok(None) };
             self.taken += line.len() + 1;
+            self.banner += line.len() + 1;
             if let Some(version) = line.strip_prefix(GREETING.as_bytes()) {
-                return Some(String::from_utf8_lossy(version).into_owned());
+                return Ok(Some(String::from_utf8_lossy(version).into_owned()));
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
@@ -26,10 +26,17 @@ static HAS_NAMESPACES: LazyLock<bool> =
 
 /// Whether the hosts are network namespaces, which takes root. If not, there is no link to cut and no Slurm.
 pub fn has_namespaces() -> bool {
-    if !*HAS_NAMESPACES {
-        eprintln!("network namespaces are not permitted, so the test hosts share this machine's network");
-    }
     *HAS_NAMESPACES
+}
+
+/// Whether a test that needs namespaces must be skipped, which is then said where the harness cannot hide it.
+pub fn is_skipped() -> bool {
+    if !has_namespaces() {
+        let test = std::thread::current().name().unwrap_or("a test").to_owned();
+        let notice = format!("SKIPPED {test}: it needs root, to make network namespaces\n");
+        std::io::stderr().write_all(notice.as_bytes()).unwrap();
+    }
+    !has_namespaces()
 }
 
 /// The hosts `node1` to `node3`. They and all that runs on them end when this is dropped, or the test is killed.
@@ -44,7 +51,7 @@ impl Cluster {
     }
 
     pub fn with_slurm() -> Option<Self> {
-        has_namespaces().then(|| Self::start("slurm"))
+        (!is_skipped()).then(|| Self::start("slurm"))
     }
 
     fn start(mode: &str) -> Self {

@@ -2,7 +2,10 @@
 
 use std::fs;
 
-use crate::harness::{Finished, Sandbox, run};
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+
+use crate::harness::{Finished, Sandbox, all_gone, eventually, finish, run, signal};
 
 /// Launches `echo` on the host `far`, with `script` in the place of ssh.
 fn through(script: &str, options: &[&str]) -> Finished {
@@ -23,6 +26,8 @@ fn a_node_that_cannot_take_part_is_named_with_the_reason() {
         (r#"PATH=/usr/bin:/bin exec sh -c "${2%\'}.absent'""#, &[][..], "rankwise is missing there"),
         ("echo rankwise-agent 0.0.9; exec sleep 600", &[], "is version 0.0.9, and this is "),
         ("echo 'No route to host' >&2; exit 255", &[], "\n  | No route to host"),
+        ("exec yes 'Choose a project:'", &[], "over 1 MiB came before it started"),
+        ("exec cat /dev/zero", &[], "over 1 MiB came before it started"),
         ("exec sleep 600", &["--node-timeout", "0.2"], "has not answered for 200ms"),
     ] {
         let job = through(script, options);
@@ -77,5 +82,38 @@ fn the_doctor_per_node_and_status_see_the_gpu() {
     sandbox.wait_for_log(0, "loaded");
     let status = run(&mut sandbox.rankwise(&["status", "--json", "--stacks"]));
     assert!(status.stdout.contains(r#""gpu":"0""#), "{status:?}");
-    assert_eq!(crate::harness::finish(job).status, Some(0));
+    assert_eq!(finish(job).status, Some(0));
+}
+
+#[test]
+fn an_ssh_that_is_still_connecting_ends_with_the_launcher() {
+    for command in [&["launch", "true"][..], &["doctor"]] {
+        let sandbox = Sandbox::new();
+        fs::write(sandbox.path("shell"), "echo $$ >draft; mv draft pid; exec sleep 600").unwrap();
+        let options = ["--ssh", "bash shell", "--host", "far"];
+        let job = sandbox.rankwise(&command[..1]).args(options).args(&command[1..]).spawn().unwrap();
+        eventually(|| sandbox.path("pid").exists());
+        signal(&job, Signal::SIGKILL);
+        finish(job);
+        eventually(|| all_gone(&[vec![Pid::from_raw(sandbox.read("pid").trim().parse().unwrap())]]));
+    }
+}
+
+#[test]
+fn the_interface_and_the_users_exceptions_reach_another_node() {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("shell"), r#"exec env -i PATH="$PATH" sh -c "$2""#).unwrap();
+    let mut command = sandbox.rankwise(&["launch", "--ssh", "bash shell", "--host", "far", "--interface", "lo"]);
+    command.envs([("RANKWISE_INTERFACE", "old"), ("GLOO_SOCKET_IFNAME", "own")]).env_remove("NCCL_SOCKET_IFNAME");
+    let job = run(command.args(["sh", "-c", "echo $RANKWISE_INTERFACE $NCCL_SOCKET_IFNAME $GLOO_SOCKET_IFNAME"]));
+    assert_eq!(job.stdout, "[0] lo lo own\n", "{job:?}");
+}
+
+#[test]
+fn the_doctor_gives_up_on_a_check_that_hangs() {
+    let sandbox = Sandbox::new();
+    // The loader waits for ever to open a pipe that nobody writes to.
+    assert_eq!(run(sandbox.command("mkfifo").arg("stuck")).status, Some(0));
+    let doctor = run(&mut sandbox.rankwise(&["doctor", "-x", "LD_PRELOAD=./stuck", "--node-timeout", "0.05"]));
+    assert!(doctor.status == Some(1) && doctor.stdout.contains("has not finished a check in 200ms"), "{doctor:?}");
 }

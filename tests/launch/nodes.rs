@@ -8,7 +8,7 @@ use std::process::{Child, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 
-use crate::cluster::{Cluster, has_namespaces, parent};
+use crate::cluster::{Cluster, has_namespaces, is_skipped, parent};
 use crate::harness::{
     Finished, REQUEST, eventually, finish, first_numbers, generate_args, run, state, tokens_of_one_rank,
 };
@@ -82,7 +82,7 @@ fn a_killed_rank_agent_or_launcher_ends_the_model_everywhere() {
 
 #[test]
 fn a_cut_link_is_named_and_both_sides_clean_up() {
-    if !has_namespaces() {
+    if is_skipped() {
         return;
     }
     let cluster = Cluster::with_sshd();

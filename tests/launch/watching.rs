@@ -50,16 +50,19 @@ fn a_job_is_not_restarted_without_its_input_or_after_an_interrupt() {
 #[test]
 fn a_timeout_logs_where_each_rank_is_and_ends_the_job() {
     let sandbox = Sandbox::new();
-    let mut command = sandbox.rankwise(&[]);
-    command.args(generate_args()).args(["-n", "2", "--input", "-", "--timeout", "5", "--max-restarts", "1"]);
-    let mut job = command.stdin(Stdio::piped()).spawn().unwrap();
-    let mut input = job.stdin.take().unwrap();
-    input.write_all(REQUEST.as_bytes()).unwrap();
-    let job = finish(job);
-    assert!(
-        job.status == Some(124) && job.stderr.contains("error: the job has run past its --timeout of 5s"),
-        "{job:?}"
-    );
+    // The limit must come after the answer, which a loaded machine is slow to give.
+    let answered = ["3", "15", "60"].into_iter().any(|limit| {
+        let mut command = sandbox.rankwise(&[]);
+        command.args(generate_args()).args(["-n", "2", "--input", "-", "--timeout", limit, "--max-restarts", "1"]);
+        let mut job = command.stdin(Stdio::piped()).spawn().unwrap();
+        let mut input = job.stdin.take().unwrap();
+        input.write_all(REQUEST.as_bytes()).unwrap();
+        let job = finish(job);
+        let report = format!("error: the job has run past its --timeout of {limit}s");
+        assert!(job.status == Some(124) && job.stderr.contains(&report), "{job:?}");
+        job.stdout.contains("token_ids")
+    });
+    assert!(answered);
     let log = logs(&sandbox, &["--rank", "1"]).join("\n");
     assert!(log.contains("entered broadcast from root 0") && log.contains("::follow\n"), "{log}");
     assert!(log.contains("status: rank 1") && !log.contains("step 0") && !log.contains("attempt=1"), "{log}");

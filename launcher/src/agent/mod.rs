@@ -92,6 +92,8 @@ fn serve_launcher() -> io::Result<()> {
         agent.send(Event::Ready { port, networks: Network::all() });
     }
     let served = agent.serve();
+    // Ranks may take long to release their GPUs, and the other nodes need not wait for that to hear of a failure.
+    let _ = agent.flush();
     agent.end_ranks();
     agent.send(Event::Done { was_ordered: served? });
     process::write_fully(&mut agent.events, &agent.outbox)

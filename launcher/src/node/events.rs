@@ -89,7 +89,7 @@ impl Events {
     fn next(&mut self) -> Result<Option<Event>, Fault> {
         loop {
             if !self.greeted
-                && let Some(theirs) = self.inbox.take_greeting()
+                && let Some(theirs) = self.inbox.take_greeting().map_err(Fault::Garbled)?
             {
                 if theirs != wire::VERSION {
                     return Err(Fault::Version { theirs, ours: wire::VERSION.into() });

@@ -14,7 +14,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use nix::sys::signal::SigSet;
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal};
 
 pub use self::events::Events;
 pub use self::route::Route;
@@ -23,12 +24,12 @@ use crate::wire::{self, Order, Surroundings};
 use crate::{Error, Fault, Host, Site, process};
 
 /// The starts of the names of the variables that follow a job to other nodes.
-const FORWARDED: [&str; 5] = ["NCCL_", "HF_", "RANKWISE_", "LD_LIBRARY_PATH", "RUST_BACKTRACE"];
+const FORWARDED: [&str; 6] = ["NCCL_", "GLOO_", "HF_", "RANKWISE_", "LD_LIBRARY_PATH", "RUST_BACKTRACE"];
 
-/// What `--interface` sets, unless the user has.
-const INTERFACE_VARIABLES: [&str; 3] = ["RANKWISE_INTERFACE", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"];
+/// What `--interface` sets besides `RANKWISE_INTERFACE`, unless the user has.
+const INTERFACE_VARIABLES: [&str; 2] = ["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"];
 
-/// Starts the agent of `host`, without waiting for it.
+/// Starts the agent of `host`, without waiting for it. The calling thread must outlive the agent.
 pub fn connect(site: &Site, host: &Host, route: Route) -> Result<(Orders, Events), Error> {
     let refused = |reason| Error::Node { host: host.name.clone(), fault: Fault::Refused(reason), said: String::new() };
     let mut command = route.command(site, host).map_err(|error| refused(format!("cannot start: {error}")))?;
@@ -40,6 +41,11 @@ pub fn connect(site: &Site, host: &Host, route: Route) -> Result<(Orders, Events
         // SAFETY: these are only system calls, which are safe between fork and exec.
         unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().and_then(|_| SigSet::empty().thread_set_mask())?)) };
         command.stderr(Stdio::piped());
+    }
+    if route == Route::Ssh {
+        // While it connects, ssh would not notice that its streams have closed.
+        // SAFETY: as above.
+        unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGTERM)?)) };
     }
     let mut child =
         command.spawn().map_err(|error| refused(format!("needs `{program}`, which cannot run: {error}")))?;
@@ -67,7 +73,7 @@ pub fn surroundings(site: &Site, host: &Host, route: Route) -> Surroundings {
     }
     if let Some(interface) = &site.interface {
         let unset = INTERFACE_VARIABLES.into_iter().filter(|name| std::env::var_os(name).is_none());
-        env.extend(unset.map(|name| (name.into(), interface.into())));
+        env.extend(unset.chain(["RANKWISE_INTERFACE"]).map(|name| (name.into(), interface.into())));
     }
     env.extend(site.env.iter().cloned());
     let directory = is_remote.then(std::env::current_dir).and_then(Result::ok).map(OsString::from);

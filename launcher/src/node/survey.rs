@@ -1,11 +1,16 @@
 //! Runs this executable once on each host, to learn something of them all, even if some fail.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
+
 use nix::sys::resource::{Resource, setrlimit};
 
 use super::{Route, connect, surroundings};
 use crate::error::During;
 use crate::wire::{Assignment, Event, Order, Source, Stream};
 use crate::{Error, Fault, Host, Site, process};
+
+/// How many node timeouts a check may take. Opening many idle GPUs is slow, and a faulty one may never open.
+const PATIENCE: u32 = 4;
 
 pub fn survey(site: &Site, hosts: &[Host], args: &[&str]) -> Vec<Result<String, Error>> {
     let before = process::raise_file_limit();
@@ -35,6 +40,14 @@ fn ask(site: &Site, host: &Host, route: Route, args: &[&str]) -> Result<String, 
         file_limit: None,
     })));
     orders.send(&Order::Start { master: None });
+    let (limit, (_is_waiting, waiter)) = (PATIENCE * site.node_timeout, mpsc::channel::<()>());
+    let (tell_late, late) = mpsc::channel();
+    process::start_thread(move || {
+        if waiter.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
+            let _ = tell_late.send(());
+        }
+        drop(orders);
+    })?;
     let (mut printed, mut complaint, mut failure) = (Vec::new(), Vec::new(), None);
     events.pump(|event| match event {
         Event::Output { source: Source::Stdout, text, .. } => printed.extend(text),
@@ -42,7 +55,13 @@ fn ask(site: &Site, host: &Host, route: Route, args: &[&str]) -> Result<String, 
         Event::Failed { cause, .. } => failure = Some(cause),
         _ => {}
     })?;
-    let Some(cause) = failure else { return Ok(String::from_utf8_lossy(&printed).into_owned()) };
+    let reason = match failure {
+        Some(cause) => format!("ran a check that {cause}"),
+        None if late.try_recv().is_ok() => {
+            format!("has not finished a check in {limit:?}: see whether nvidia-smi hangs, or raise --node-timeout")
+        }
+        None => return Ok(String::from_utf8_lossy(&printed).into_owned()),
+    };
     let said = String::from_utf8_lossy(&complaint).lines().map(|line| format!("\n  | {line}")).collect();
-    Err(Error::Node { host: host.name.clone(), fault: Fault::Refused(format!("ran a check that {cause}")), said })
+    Err(Error::Node { host: host.name.clone(), fault: Fault::Refused(reason), said })
 }
