@@ -16,6 +16,8 @@ impl Status {
     pub const USAGE: Self = Self(2);
     /// A file of requests was finished, but some of its lines were rejected.
     pub const REJECTED: Self = Self(3);
+    /// A file of requests was interrupted.
+    pub const INTERRUPTED: Self = Self(75);
 
     /// The status that `error` calls for.
     pub fn of_error(error: &anyhow::Error) -> Self {

@@ -6,6 +6,8 @@ use clap::{Args, ValueEnum};
 use rankwise::DType;
 use rankwise::model::{ModelConfig, Shard};
 use rankwise::runtime::{DeviceKind, LlmInferenceRuntime, ModelSource, ParallelExecutionConfig, RuntimeConfig};
+use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::exit::Status;
 use super::ranks::{RankOptions, Ranks};
@@ -17,7 +19,8 @@ enum DeviceChoice {
     Cuda,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
 enum DTypeChoice {
     Auto,
     Bf16,
@@ -71,10 +74,11 @@ pub struct ModelOptions {
 
 impl ModelOptions {
     /// Loads the model on every rank. Rank 0 runs `prepare` before that, so that its errors come at once, and
-    /// `lead` after; the other ranks serve until it is done.
+    /// `lead` after; the other ranks run `prepare_to_follow`, and serve until it is done.
     pub fn run<T>(
         &self,
         prepare: impl FnOnce() -> anyhow::Result<T>,
+        prepare_to_follow: fn(),
         lead: impl FnOnce(&LlmInferenceRuntime, T) -> anyhow::Result<Status>,
     ) -> anyhow::Result<Status> {
         // With the config at hand, too many ranks are refused before any is started.
@@ -88,6 +92,9 @@ impl ModelOptions {
             };
             // Opening an input may wait for its writer, and the GPU driver may be slow to start.
             let starting = parallel.job.as_ref().map(|job| job.comm.busy());
+            if !leads {
+                prepare_to_follow();
+            }
             let prepared = leads.then(prepare).transpose()?;
             let source = if self.random_weights { ModelSource::RandomWeights } else { ModelSource::Checkpoint };
             let runtime = LlmInferenceRuntime::load(source(&self.model), self.config(parallel))?;
@@ -97,6 +104,16 @@ impl ModelOptions {
             runtime.shutdown()?;
             status
         })
+    }
+
+    /// The options that change answers by more than rounding between devices and plans does, by name.
+    pub fn options_that_shape_results(&self) -> [(String, Value); 3] {
+        [
+            ("dtype", json!(self.dtype)),
+            ("max_model_len", json!(self.max_model_len)),
+            ("random_weights", json!(self.random_weights)),
+        ]
+        .map(|(name, value)| (name.into(), value))
     }
 
     fn config(&self, parallel: ParallelExecutionConfig) -> RuntimeConfig {

@@ -1,6 +1,6 @@
 //! A model's files, opened and checked but not yet on any device.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::RuntimeError;
@@ -49,6 +49,10 @@ impl ModelArtifacts {
     /// The model's shape and defaults.
     pub fn config(&self) -> &ModelConfig {
         &self.config
+    }
+
+    pub(super) fn folder(&self) -> &Path {
+        &self.folder
     }
 
     pub(super) fn weights(&self, dtype: DType) -> Arc<Weights> {

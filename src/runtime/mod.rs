@@ -24,6 +24,7 @@ mod request;
 mod request_file;
 mod stream;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use self::answer::{Event, Response};
@@ -47,6 +48,7 @@ pub use crate::scheduler::{FinishReason, RequestId};
 pub struct LlmInferenceRuntime {
     coordinator: RuntimeCoordinator,
     model: ModelConfig,
+    folder: PathBuf,
     /// Present in the process that owns rank 0.
     intake: Option<Intake>,
 }
@@ -66,7 +68,7 @@ impl LlmInferenceRuntime {
         let coordinator = starting.ready()?;
         let max_len = coordinator.limits().max_len;
         let intake = tokenizer.transpose()?.map(|tokenizer| Intake::new(artifacts.config(), tokenizer, max_len));
-        Ok(Self { coordinator, model: artifacts.config().clone(), intake })
+        Ok(Self { coordinator, model: artifacts.config().clone(), folder: artifacts.folder().into(), intake })
     }
 
     /// Whether this process runs that rank.
@@ -77,6 +79,11 @@ impl LlmInferenceRuntime {
     /// The model's shape and defaults.
     pub fn model_config(&self) -> &ModelConfig {
         &self.model
+    }
+
+    /// Tells this checkpoint from others, wherever its files are. See [`fingerprint`](crate::model::fingerprint).
+    pub fn model_fingerprint(&self) -> Result<String, RuntimeError> {
+        Ok(crate::model::fingerprint(&self.folder)?)
     }
 
     /// The kind of device that the ranks run on.

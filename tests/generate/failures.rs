@@ -6,7 +6,7 @@ use std::process::Stdio;
 
 use serde_json::json;
 
-use crate::harness::{answer, copy_of, generate, parse_lines, patch, rankwise, run, tiny};
+use crate::harness::{answer, copy_of, generate, parse_lines, patch, ranks_of, rankwise, run, signal, tiny};
 
 #[track_caller]
 fn assert_one_message(model: impl AsRef<Path>, options: &str, prompt: &str, words: &str) {
@@ -108,18 +108,13 @@ fn a_killed_rank_ends_the_job_and_is_named() {
     writeln!(stdin, "{}", json!({"prompt": "hi"})).unwrap();
     assert!(BufReader::new(job.stdout.take().unwrap()).lines().next().unwrap().unwrap().contains("token_ids"));
 
-    let children = |pid: &str| std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
-    let ranks = children(children(&job.id().to_string()).trim());
-    let is_rank_2 = |pid: &&str| {
-        std::fs::read_to_string(format!("/proc/{pid}/environ")).unwrap().split('\0').any(|it| it == "RANK=2")
-    };
-    let pid = ranks.split_whitespace().find(is_rank_2).unwrap().parse().unwrap();
-    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), nix::sys::signal::SIGKILL).unwrap();
+    let ranks = ranks_of(&job);
+    signal(ranks[2], nix::sys::signal::SIGKILL);
 
     let output = job.wait_with_output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
     assert!(!output.status.success() && message.starts_with("error: rank 2"), "{message}");
-    assert!(ranks.split_whitespace().all(|pid| !Path::new("/proc").join(pid).exists()));
+    assert!(ranks.iter().all(|pid| !Path::new(&format!("/proc/{pid}")).exists()));
 }
 
 /// Starts two ranks with torchrun's variables, but no starter that would end a survivor. Kills rank 1 once rank 0

@@ -2,8 +2,10 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -82,4 +84,24 @@ pub fn run(command: &mut Command, stdin: &str) -> Run {
 /// Runs `requests` as a file.
 pub fn answer(command: &mut Command, requests: &[Value]) -> Run {
     run(command.args(["--input", "-"]), &requests.iter().map(|request| format!("{request}\n")).collect::<String>())
+}
+
+/// The process ids of a running job's ranks, in rank order.
+pub fn ranks_of(job: &Child) -> Vec<u32> {
+    let read = |pid: u32, name: &str| std::fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap();
+    let children = |pid| {
+        read(pid, &format!("task/{pid}/children"))
+            .split_whitespace()
+            .map(|pid| pid.parse().unwrap())
+            .collect::<Vec<u32>>()
+    };
+    let mut ranks = children(children(job.id())[0]);
+    ranks.sort_by_key(|&pid| {
+        read(pid, "environ").split('\0').find_map(|it| it.strip_prefix("RANK=")?.parse::<u32>().ok())
+    });
+    ranks
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    kill(Pid::from_raw(pid as i32), signal).unwrap();
 }

@@ -5,5 +5,6 @@ mod failures;
 mod harness;
 mod library;
 mod reference;
+mod resume;
 #[path = "../support/mod.rs"]
 mod support;

@@ -93,7 +93,7 @@ fn workload_by_name(name: &str) -> Result<Workload, &'static str> {
 impl Engine {
     pub fn run(self) -> anyhow::Result<Status> {
         let started = Instant::now();
-        self.model.run(|| Ok(()), |runtime, ()| self.measure(runtime, started))
+        self.model.run(|| Ok(()), || (), |runtime, ()| self.measure(runtime, started))
     }
 
     fn measure(&self, runtime: &LlmInferenceRuntime, started: Instant) -> anyhow::Result<Status> {

@@ -1,6 +1,10 @@
 //! `rankwise generate`: one prompt, or a file of requests.
 
 mod file;
+mod input;
+mod interrupt;
+mod output;
+mod progress;
 mod result;
 
 use std::io::Write;
@@ -12,8 +16,12 @@ use anyhow::Context;
 use clap::{ArgGroup, Args};
 use rankwise::runtime::{Event, LlmInferenceRuntime, Prompt, Request, Response, SamplingOptions};
 use rankwise::text::Chat;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
 
 use self::file::FileJob;
+use self::input::{FileShard, Input};
+use self::output::Output;
 use super::exit::{Status, Usage};
 use super::model::ModelOptions;
 
@@ -45,6 +53,14 @@ pub struct Generate {
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     output: Option<PathBuf>,
 
+    /// Finish an --output file that an earlier run began, with the same input, model and options
+    #[arg(long, requires = "output")]
+    resume: bool,
+
+    /// Run only every Nth request of the file, from the one with index I
+    #[arg(long, value_name = "I/N", conflicts_with = "prompt")]
+    shard: Option<FileShard>,
+
     #[command(flatten)]
     answer: AnswerOptions,
 
@@ -52,7 +68,7 @@ pub struct Generate {
     model: ModelOptions,
 }
 
-#[derive(Args)]
+#[derive(Args, Serialize)]
 #[command(next_help_heading = "Answer (defaults come from the model's generation_config.json)")]
 struct AnswerOptions {
     /// The most tokens to generate [default: to the end of the context]
@@ -110,15 +126,36 @@ impl AnswerOptions {
 
 impl Generate {
     pub fn run(mut self) -> anyhow::Result<Status> {
+        let options = self.options_that_shape_results()?;
         let text = self.prompt.unwrap_or_default();
         let prompt =
             if self.raw { Prompt::Text(text) } else { Prompt::Chat(Chat::from_prompt(self.system.as_deref(), &text)) };
         let request = self.answer.request(prompt)?;
         if let Some(input) = self.input {
-            return self.model.run(|| FileJob::open(input, self.output), |runtime, job| job.run(runtime, request));
+            let open = || {
+                let input = Input::open(input)?;
+                let output = self.output.filter(|path| path.as_os_str() != "-");
+                let output =
+                    output.map(|path| Output::open(path, self.resume, input.survey.as_ref(), options)).transpose()?;
+                Ok(FileJob { input, shard: self.shard.unwrap_or(FileShard::WHOLE), output })
+            };
+            return self.model.run(open, interrupt::catch, |runtime, job| job.run(runtime, request));
         }
         self.model.max_num_seqs = NonZeroUsize::new(1);
-        self.model.run(|| Ok(Instant::now()), |runtime, started| answer(runtime, request, self.json, started.elapsed()))
+        self.model.run(
+            || Ok(Instant::now()),
+            || (),
+            |runtime, started| answer(runtime, request, self.json, started.elapsed()),
+        )
+    }
+
+    /// Those that were given, by name.
+    fn options_that_shape_results(&self) -> serde_json::Result<Map<String, Value>> {
+        let mut options: Map<String, Value> = serde_json::from_value(serde_json::to_value(&self.answer)?)?;
+        options.extend(self.model.options_that_shape_results());
+        options.insert("shard".into(), json!(self.shard));
+        options.retain(|_, value| ![json!(null), json!(false), json!([]), json!("auto")].contains(value));
+        Ok(options)
     }
 }
 

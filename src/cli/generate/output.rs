@@ -1,0 +1,146 @@
+//! The `--output` file, and the record beside it that lets a later run finish it.
+
+use std::fs::{File, TryLockError};
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::input::Survey;
+
+const FORMAT: u32 = 1;
+/// The variables in which our launcher, torchrun and Slurm count a job's restarts.
+const RESTART_COUNTS: [&str; 3] = ["RANKWISE_ATTEMPT", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"];
+
+/// What the results were made from. It is stored as `OUTPUT.job`.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    format: u32,
+    input: String,
+    model: String,
+    /// Only the options that were given, so that a new option leaves old records valid.
+    options: Map<String, Value>,
+}
+
+/// The results that earlier runs have written.
+#[derive(Default)]
+pub struct Finished {
+    /// By request index.
+    pub indices: Vec<bool>,
+    pub count: usize,
+    pub rejected: usize,
+    /// Where the last whole line ends.
+    bytes: u64,
+}
+
+/// A locked output file. Nothing in it changes before `begin`.
+pub struct Output {
+    path: PathBuf,
+    file: File,
+    /// Absent unless input and output are both ordinary files.
+    record: Option<Record>,
+    /// Present if the record is an earlier run's.
+    finished: Option<Finished>,
+}
+
+impl Output {
+    /// Opens a file that is new or empty or, to `resume`, one begun with the same input and options.
+    pub fn open(
+        path: PathBuf,
+        resume: bool,
+        input: Option<&Survey>,
+        options: Map<String, Value>,
+    ) -> anyhow::Result<Self> {
+        let name = path.display();
+        ensure!(!resume || input.is_some(), "--resume needs an --input that is a file, to check that it is the same");
+        let file =
+            File::options().append(true).create(true).open(&path).with_context(|| format!("cannot write {name}"))?;
+        // Devices, pipes and links such as /dev/stdout have no earlier contents to protect, and no place for a record.
+        if !file.metadata()?.is_file() || path.parent().is_some_and(|folder| folder == "/dev" || folder == "/dev/fd") {
+            ensure!(!resume, "--resume needs an --output that is a file");
+            return Ok(Self { path, file, record: None, finished: None });
+        }
+        ensure!(!matches!(file.try_lock(), Err(TryLockError::WouldBlock)), "another job is writing to {name}");
+        let record =
+            input.map(|input| Record { format: FORMAT, input: input.sha256.clone(), model: String::new(), options });
+        if file.metadata()?.len() == 0 {
+            return Ok(Self { path, file, record, finished: None });
+        }
+        let (Some(input), Some(wanted), true) = (input, record, resume || is_restart()) else {
+            bail!("{name} exists already; add --resume to finish it, or name another --output");
+        };
+        let earlier =
+            read_record(&path, &wanted).and_then(|record| Ok((record, read_finished(&path, input.requests)?)));
+        let (record, finished) = earlier.with_context(|| format!("cannot resume {name}"))?;
+        Ok(Self { path, file, record: Some(record), finished: Some(finished) })
+    }
+
+    /// Checks or records the model, drops a torn last line, and returns the file to append to.
+    pub fn begin(self, model: String) -> anyhow::Result<(File, Finished)> {
+        let Self { path, file, record, finished } = self;
+        match (record, &finished) {
+            (Some(record), Some(finished)) => {
+                ensure!(record.model == model, "cannot resume {}: it was begun with another model", path.display());
+                file.set_len(finished.bytes)?;
+            }
+            (Some(record), None) => {
+                let (path, text) = (record_path(&path), serde_json::to_string(&Record { model, ..record })?);
+                let written =
+                    File::create(&path).and_then(|mut file| writeln!(file, "{text}").and_then(|()| file.sync_all()));
+                written.with_context(|| format!("cannot write {}", path.display()))?;
+            }
+            // A record of some earlier job must not vouch for these results.
+            (None, _) => _ = std::fs::remove_file(record_path(&path)),
+        }
+        Ok((file, finished.unwrap_or_default()))
+    }
+}
+
+fn is_restart() -> bool {
+    RESTART_COUNTS
+        .iter()
+        .any(|name| std::env::var(name).is_ok_and(|count| count.parse().is_ok_and(|count: u32| count > 0)))
+}
+
+fn record_path(output: &Path) -> PathBuf {
+    output.with_added_extension("job")
+}
+
+/// The output's record, if its input and options are those `wanted`.
+fn read_record(output: &Path, wanted: &Record) -> anyhow::Result<Record> {
+    let path = record_path(output);
+    let context = || format!("{} should say what it was made from", path.display());
+    let record: Record = serde_json::from_slice(&std::fs::read(&path).with_context(context)?).with_context(context)?;
+    ensure!(record.format == FORMAT, "it was begun by a later version of Rankwise");
+    ensure!(record.input == wanted.input, "it was begun with another input");
+    let mut names = record.options.keys().chain(wanted.options.keys());
+    if let Some(name) = names.find(|name| record.options.get(*name) != wanted.options.get(*name)) {
+        bail!("it was begun with another --{}", name.replace('_', "-"));
+    }
+    Ok(record)
+}
+
+fn read_finished(output: &Path, requests: usize) -> anyhow::Result<Finished> {
+    #[derive(Deserialize)]
+    struct Line {
+        index: usize,
+        error: Option<String>,
+    }
+    let mut finished = Finished { indices: vec![false; requests], ..Finished::default() };
+    let (mut reader, mut bytes) = (BufReader::new(File::open(output)?), Vec::new());
+    while reader.read_until(b'\n', &mut bytes)? > 0 && bytes.ends_with(b"\n") {
+        let line =
+            serde_json::from_slice(&bytes).ok().filter(|line: &Line| finished.indices.get(line.index) == Some(&false));
+        let line = line.with_context(|| {
+            format!("its line {} is not a result of this job; remove that line", finished.count + 1)
+        })?;
+        finished.indices[line.index] = true;
+        finished.count += 1;
+        finished.rejected += usize::from(line.error.is_some());
+        finished.bytes += bytes.len() as u64;
+        bytes.clear();
+    }
+    Ok(finished)
+}

@@ -1,0 +1,143 @@
+//! Files of requests that are interrupted, resumed and sharded.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::harness::{generate, parse_lines, ranks_of, run, signal, tiny};
+
+const OPTIONS: &str = "--seed 1 --max-num-seqs 2 --threads 1 --ignore-eos";
+/// Enough for a job to be running still when a test on a loaded machine gets to signal it.
+const REQUESTS: usize = 1500;
+
+struct Job {
+    folder: TempDir,
+}
+
+impl Job {
+    /// One of its lines is rejected.
+    fn new(requests: usize) -> Self {
+        let job = Self { folder: TempDir::new().unwrap() };
+        let line =
+            |i: usize| format!("{}\n", json!({"prompt": [i % 200], "max_tokens": if i == 1 { 0 } else { 4 + i % 9 }}));
+        std::fs::write(job.path("in"), (0..requests).map(line).collect::<String>()).unwrap();
+        job
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn command(&self, model: &str, options: &str) -> Command {
+        let mut command = generate(tiny(model), &format!("{OPTIONS} --input in {options}"));
+        command.current_dir(&self.folder).env("XDG_STATE_HOME", self.folder.path());
+        command
+    }
+
+    fn written(&self) -> String {
+        std::fs::read_to_string(self.path("out")).unwrap_or_default()
+    }
+
+    /// Starts the job, and returns once it has added a result.
+    fn start(&self, options: &str) -> Child {
+        let before = self.written().matches('\n').count();
+        let mut child = self.command("llama-default", options).stderr(Stdio::piped()).spawn().unwrap();
+        while self.written().matches('\n').count() <= before {
+            assert!(child.try_wait().unwrap().is_none(), "{:?}", child.wait_with_output());
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        child
+    }
+
+    /// Checks that the output has the results of an undisturbed job, each once.
+    fn assert_complete(&self, options: &str) {
+        let mut results = parse_lines(&self.written());
+        results.sort_by_key(|result| result["index"].as_u64());
+        assert_eq!(results.len(), REQUESTS);
+        assert_eq!(results, parse_lines(&run(&mut self.command("llama-default", options), "").stdout));
+    }
+}
+
+#[test]
+fn a_job_killed_five_times_gives_the_results_of_an_undisturbed_one() {
+    let job = Job::new(REQUESTS);
+    for _ in 0..5 {
+        let mut child = job.start("--output out --resume");
+        child.kill().unwrap();
+        child.wait().unwrap();
+        std::fs::File::options().append(true).open(job.path("out")).unwrap().write_all(b"{\"index\":29").unwrap();
+    }
+    for _ in 0..2 {
+        let resumed = run(&mut job.command("llama-default", "--output out --resume"), "");
+        assert!(resumed.status == 3 && resumed.stderr.contains("earlier runs), 1 rejected"), "{}", resumed.stderr);
+        job.assert_complete("");
+    }
+}
+
+#[test]
+fn sigterm_to_every_rank_flushes_and_exits_75() {
+    let job = Job::new(REQUESTS);
+    let child = job.start("-n 2 --output out");
+    ranks_of(&child).into_iter().rev().for_each(|pid| signal(pid, Signal::SIGTERM));
+    let output = child.wait_with_output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(75) && message.contains("--resume"), "{message}");
+    assert!(message.starts_with(&format!("{} requests", parse_lines(&job.written()).len())), "{message}");
+
+    assert_eq!(run(&mut job.command("llama-default", "-n 2 --output out --resume"), "").status, 3);
+    job.assert_complete("-n 2");
+}
+
+#[test]
+fn a_restart_by_the_launcher_resumes() {
+    let job = Job::new(REQUESTS);
+    let child = job.start("-n 2 --max-restarts 1 --output out");
+    signal(ranks_of(&child)[0], Signal::SIGKILL);
+    let output = child.wait_with_output().unwrap();
+    assert!(
+        output.status.code() == Some(3) && String::from_utf8_lossy(&output.stderr).contains("earlier runs"),
+        "{output:?}"
+    );
+    job.assert_complete("-n 2");
+}
+
+#[test]
+fn resuming_with_another_input_model_or_option_is_refused_and_loses_nothing() {
+    let job = Job::new(100);
+    run(&mut job.command("llama-default", "--output out --shard 0/50"), "");
+    let record: Value = serde_json::from_str(&std::fs::read_to_string(job.path("out.job")).unwrap()).unwrap();
+    let options = json!({"seed": 1, "ignore_eos": true, "shard": {"first": 0, "count": 50}});
+    assert_eq!([&record["format"], &record["options"]], [&json!(1), &options], "stored records must stay valid");
+    let written = job.written() + "{\"torn";
+    std::fs::write(job.path("out"), &written).unwrap();
+    let assert_refused = |model, options, cause| {
+        let refused = run(&mut job.command(model, &format!("--output out --resume {options}")), "");
+        assert!(refused.status == 1 && refused.stderr.contains(cause), "{}", refused.stderr);
+        assert_eq!(job.written(), written);
+    };
+    assert_refused("llama-default", "--shard 1/50", "another --shard");
+    assert_refused("llama-default", "--shard 0/50 --top-k 3", "another --top-k");
+    assert_refused("llama-default", "--shard 0/50 --dtype f32", "another --dtype");
+    assert_refused("qwen3-default", "--shard 0/50", "another model");
+    std::fs::write(job.path("in"), "{\"prompt\": [1]}\n").unwrap();
+    assert_refused("llama-default", "--shard 0/50", "another input");
+    std::fs::remove_file(job.path("out.job")).unwrap();
+    assert_refused("llama-default", "--shard 0/50", "out.job");
+}
+
+#[test]
+fn shards_divide_a_file_and_keep_its_indices_and_seeds() {
+    let job = Job::new(100);
+    let results = |options: &str| parse_lines(&run(&mut job.command("llama-default", options), "").stdout);
+    let whole = results("");
+    for first in 0..3 {
+        let share: Vec<Value> = whole.iter().skip(first).step_by(3).cloned().collect();
+        assert_eq!(results(&format!("--shard {first}/3")), share);
+    }
+    assert_eq!(run(&mut job.command("llama-default", "--shard 3/3"), "").status, 2);
+}
