@@ -8,26 +8,36 @@ use sha2::{Digest, Sha256};
 
 use super::error::{ModelError, Result};
 
+const WHOLE_FILES: [&str; 6] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
 const SAMPLES: u64 = 64;
 const SAMPLE_BYTES: u64 = 4096;
 
-/// A digest of a folder's `config.json`, and of the size and 64 evenly spaced blocks of each safetensors file. It
+/// A digest of a folder's configs, tokenizer and template, and of 64 evenly spaced blocks of each safetensors file. It
 /// tells fine-tunes apart without reading them whole, and is the same for a copy. Jobs store it, so it must not change.
 pub fn fingerprint(folder: &Path) -> Result<String> {
     digest(folder).map_err(|cause| ModelError::io(folder, cause))
 }
 
 fn digest(folder: &Path) -> std::io::Result<String> {
-    let mut digest = Sha256::new_with_prefix(std::fs::read(folder.join("config.json"))?);
+    let is_weights = |path: &Path| path.extension().is_some_and(|extension| extension == "safetensors");
     let mut paths = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
-    paths.retain(|path| path.extension().is_some_and(|extension| extension == "safetensors"));
+    paths.retain(|path| is_weights(path) || WHOLE_FILES.iter().any(|name| path.ends_with(name)));
     paths.sort();
+    let mut digest = Sha256::new();
     for path in paths {
-        let file = File::open(path)?;
+        let file = File::open(&path)?;
         let len = file.metadata()?.len();
         digest.update(len.to_le_bytes());
-        for start in (0..SAMPLES).map(|sample| len / SAMPLES * sample) {
-            let mut block = vec![0; SAMPLE_BYTES.min(len - start) as usize];
+        let (blocks, bytes) = if is_weights(&path) { (SAMPLES, SAMPLE_BYTES) } else { (1, len) };
+        for start in (0..blocks).map(|block| len / blocks * block) {
+            let mut block = vec![0; bytes.min(len - start) as usize];
             file.read_exact_at(&mut block, start)?;
             digest.update(block);
         }
@@ -47,7 +57,7 @@ mod tests {
         }
         assert_eq!(
             super::fingerprint(folder.path()).unwrap(),
-            "9b2d75a646ed8f20bb3283ca00ef685137736d67d2cb526d749ab128f850891a"
+            "99c3b5a6f517e97d77032c74f7ae8939eb23e6015a8792e1af30a1a5aea2a419"
         );
     }
 }

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use crate::harness::{generate, parse_lines, ranks_of, run, signal, tiny};
 
-const OPTIONS: &str = "--seed 1 --max-num-seqs 2 --threads 1 --ignore-eos";
+const OPTIONS: &str = "--seed 1 --top-p 0.92 --max-num-seqs 2 --threads 1 --ignore-eos";
 /// Enough for a job to be running still when a test on a loaded machine gets to signal it.
 const REQUESTS: usize = 1500;
 
@@ -111,7 +111,7 @@ fn resuming_with_another_input_model_or_option_is_refused_and_loses_nothing() {
     let job = Job::new(100);
     run(&mut job.command("llama-default", "--output out --shard 0/50"), "");
     let record: Value = serde_json::from_str(&std::fs::read_to_string(job.path("out.job")).unwrap()).unwrap();
-    let options = json!({"seed": 1, "ignore_eos": true, "shard": {"first": 0, "count": 50}});
+    let options = json!({"seed": 1, "top_p": 0.92, "ignore_eos": true, "shard": {"first": 0, "count": 50}});
     assert_eq!([&record["format"], &record["options"]], [&json!(1), &options], "stored records must stay valid");
     let written = job.written() + "{\"torn";
     std::fs::write(job.path("out"), &written).unwrap();
@@ -140,4 +140,12 @@ fn shards_divide_a_file_and_keep_its_indices_and_seeds() {
         assert_eq!(results(&format!("--shard {first}/3")), share);
     }
     assert_eq!(run(&mut job.command("llama-default", "--shard 3/3"), "").status, 2);
+}
+
+#[test]
+fn a_file_with_the_name_of_the_record_is_left_alone() {
+    let job = Job::new(1);
+    std::fs::write(job.path("out.job"), "#!/bin/sh").unwrap();
+    assert!(run(&mut job.command("llama-default", "--output out"), "").stderr.contains("in the way"));
+    assert_eq!(std::fs::read_to_string(job.path("out.job")).unwrap(), "#!/bin/sh");
 }

@@ -78,6 +78,7 @@ impl FileJob {
                 let _ = permits.send(());
                 granted += 1;
             }
+            progress.tick();
             let message = match messages.try_recv() {
                 Ok(message) => Some(message),
                 Err(_) if interrupt::has_come() => break,

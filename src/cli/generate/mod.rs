@@ -12,7 +12,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::{ArgGroup, Args};
 use rankwise::runtime::{Event, LlmInferenceRuntime, Prompt, Request, Response, SamplingOptions};
 use rankwise::text::Chat;
@@ -133,8 +133,10 @@ impl Generate {
         let request = self.answer.request(prompt)?;
         if let Some(input) = self.input {
             let open = || {
+                interrupt::exit_at_once();
                 let input = Input::open(input)?;
                 let output = self.output.filter(|path| path.as_os_str() != "-");
+                ensure!(!self.resume || output.is_some(), "--resume needs an --output that is a file");
                 let output =
                     output.map(|path| Output::open(path, self.resume, input.survey.as_ref(), options)).transpose()?;
                 Ok(FileJob { input, shard: self.shard.unwrap_or(FileShard::WHOLE), output })
@@ -151,7 +153,8 @@ impl Generate {
 
     /// Those that were given, by name.
     fn options_that_shape_results(&self) -> serde_json::Result<Map<String, Value>> {
-        let mut options: Map<String, Value> = serde_json::from_value(serde_json::to_value(&self.answer)?)?;
+        // Through text, so that an f32 is its few digits, which read back exactly.
+        let mut options: Map<String, Value> = serde_json::from_str(&serde_json::to_string(&self.answer)?)?;
         options.extend(self.model.options_that_shape_results());
         options.insert("shard".into(), json!(self.shard));
         options.retain(|_, value| ![json!(null), json!(false), json!([]), json!("auto")].contains(value));

@@ -58,7 +58,11 @@ impl Output {
         let file =
             File::options().append(true).create(true).open(&path).with_context(|| format!("cannot write {name}"))?;
         // Devices, pipes and links such as /dev/stdout have no earlier contents to protect, and no place for a record.
-        if !file.metadata()?.is_file() || path.parent().is_some_and(|folder| folder == "/dev" || folder == "/dev/fd") {
+        if !file.metadata()?.is_file()
+            || path
+                .parent()
+                .is_some_and(|folder| folder == "/dev" || folder == "/dev/fd" || folder.starts_with("/proc"))
+        {
             ensure!(!resume, "--resume needs an --output that is a file");
             return Ok(Self { path, file, record: None, finished: None });
         }
@@ -66,10 +70,15 @@ impl Output {
         let record =
             input.map(|input| Record { format: FORMAT, input: input.sha256.clone(), model: String::new(), options });
         if file.metadata()?.len() == 0 {
+            let beside = record_path(&path);
+            let is_foreign = std::fs::read(&beside)
+                .is_ok_and(|bytes| !bytes.is_empty() && serde_json::from_slice::<Record>(&bytes).is_err());
+            ensure!(!is_foreign, "{} is in the way of this job's record; name another --output", beside.display());
             return Ok(Self { path, file, record, finished: None });
         }
         let (Some(input), Some(wanted), true) = (input, record, resume || is_restart()) else {
-            bail!("{name} exists already; add --resume to finish it, or name another --output");
+            let cure = if input.is_some() { "add --resume to finish it, or " } else { "" };
+            bail!("{name} exists already; {cure}name another --output");
         };
         let earlier =
             read_record(&path, &wanted).and_then(|record| Ok((record, read_finished(&path, input.requests)?)));

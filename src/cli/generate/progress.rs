@@ -38,16 +38,21 @@ impl Progress {
             Err(_) => self.rejected += 1,
         }
         self.bar.inc(1);
-        if self.last_line.elapsed() > LINE_PERIOD && !io::stderr().is_terminal() {
-            self.last_line = Instant::now();
-            let done = self.bar.position();
-            let left = self.bar.length().map(|len| {
-                let time =
-                    self.bar.elapsed().mul_f64(len.saturating_sub(done) as f64 / (done - self.earlier as u64) as f64);
-                format!(" of {len}, about {} left", HumanDuration(time))
-            });
-            let _ = writeln!(io::stderr(), "{done} requests{}", left.unwrap_or_default());
+    }
+
+    /// Prints a line if one is due.
+    pub fn tick(&mut self) {
+        if self.last_line.elapsed() < LINE_PERIOD || io::stderr().is_terminal() {
+            return;
         }
+        self.last_line = Instant::now();
+        let done = self.bar.position();
+        let left = self.bar.length().filter(|_| done > self.earlier as u64).map(|len| {
+            let time =
+                self.bar.elapsed().mul_f64(len.saturating_sub(done) as f64 / (done - self.earlier as u64) as f64);
+            format!(" of {len}, about {} left", HumanDuration(time))
+        });
+        let _ = writeln!(io::stderr(), "{done} requests{}", left.unwrap_or_default());
     }
 
     /// Prints the totals, and returns the status of a job that has run to its end.
