@@ -1,4 +1,4 @@
-//! The small integers that must not be mixed up.
+//! The small integers and names that must not be mixed up.
 
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
@@ -34,3 +34,16 @@ id! {
     /// The place of one running sequence, the same on every rank. It owns a page table and a sampler state.
     Slot
 }
+
+id! {
+    /// A LoRA adapter, numbered in the order in which a model loaded them.
+    Adapter
+}
+
+/// Names a request within one runtime. Ids are unique and increasing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub(crate) u64);
+
+/// Names a conversation whose KV cache is kept between its requests. The caller chooses it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SessionId(pub String);

@@ -2,6 +2,7 @@
 
 pub mod backend;
 pub mod comm;
+pub mod gateway;
 pub mod model;
 pub mod runtime;
 pub mod sampling;
@@ -11,5 +12,5 @@ mod ids;
 mod json;
 mod scheduler;
 
-pub use ids::{Page, Slot, Token};
+pub use ids::{Adapter, Page, RequestId, SessionId, Slot, Token};
 pub use rankwise_kernels::DType;

@@ -2,14 +2,28 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::DType;
 
-/// The shape of one rank's shard of a decoder.
+/// What a stack of layers does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Runs steps, with causal attention over a KV cache.
+    Decoder,
+    /// Encodes tiles of `max_len` rows, up to `max_seqs` at once. A row attends to all of its tile. There is no rope,
+    /// no vocabulary and nothing to keep between layers, and pages are not allocated.
+    Encoder,
+}
+
+/// The shape of one rank's shard of a model.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Geometry {
+    /// What it does.
+    pub role: Role,
     /// The type of weights, of the KV cache and of the inputs of products. Sums and the residual stream are f32.
     pub dtype: DType,
-    /// Layers.
+    /// This rank's layers.
     pub layers: usize,
     /// The width of the residual stream.
     pub hidden: usize,
@@ -57,12 +71,14 @@ pub struct Rope {
 }
 
 /// The bounds that every step keeps to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     /// Slots, and so the feeds in one step.
     pub max_seqs: usize,
     /// The tokens in one step. At least `max_seqs`.
     pub max_step_tokens: usize,
-    /// The tokens in one sequence.
+    /// The rows of logits in one step. From `max_seqs` to `max_step_tokens`.
+    pub max_picks: usize,
+    /// The tokens in one sequence, with its drafts.
     pub max_len: usize,
 }

@@ -12,15 +12,19 @@ pub mod cpu;
 pub mod cuda;
 mod error;
 mod geometry;
+mod group;
 mod step;
 mod weights;
 
 pub use error::{BackendError, Result};
-pub use geometry::{Geometry, Limits, Rope};
-pub use step::{Feed, Input, PageGrant, Step};
-pub use weights::{Activation, Attention, LinearWeights, Norm, WeightView};
+pub use geometry::{Geometry, Limits, Role, Rope};
+pub use group::Groups;
+pub use step::{
+    Acceptance, Admission, Draft, Embedded, Feed, Input, MAX_DRAFTS, Observation, Outcome, PageGrant, Sample, Step,
+};
+pub use weights::{Activation, Attention, Delta, LinearWeights, Norm, Patches, WeightView};
 
-use crate::sampling::Sampled;
+use crate::sampling::Mask;
 
 /// One rank's device. Calls marked *collective* are made by every rank of the tensor group, in the same order.
 pub trait Backend: Sized {
@@ -34,7 +38,11 @@ pub trait Backend: Sized {
     /// The most steps that may be submitted and not yet collected: more than one if `submit` does not wait.
     const STEPS_IN_FLIGHT: usize = 1;
 
-    /// The bytes that this rank may still claim, given the other ranks that use the same memory. *Collective.*
+    /// Another backend on the same device, for a model that this rank runs alone: a draft model or an encoder.
+    fn sibling(&self, geometry: Geometry, limits: Limits) -> Result<Self>;
+
+    /// The bytes that this rank may still claim, given the other ranks that use the same memory. Every rank of the job
+    /// calls it together.
     fn spare_memory(&mut self) -> Result<u64>;
 
     /// Copies a matrix to the device, converting it to the geometry's type.
@@ -54,11 +62,31 @@ pub trait Backend: Sized {
     /// Starts a step: applies its changes, runs `forward` (or replays it) and samples. *Collective.*
     fn submit(&mut self, step: &Step, forward: &Forward<'_, Self>) -> Result<()>;
 
-    /// Waits for the oldest step in flight, and returns an outcome for each of its feeds that samples, in order.
-    fn collect(&mut self) -> Result<Vec<Sampled>>;
+    /// Lets a masked step sample. It is the next call after that step's `submit`. *Collective.*
+    fn constrain(&mut self, masks: &[Mask]) -> Result<()>;
+
+    /// Waits for the oldest step in flight, and returns its outcome.
+    fn collect(&mut self) -> Result<Outcome>;
+
+    /// Runs an encoder's `forward` on some tiles, and returns the rows that it projects last.
+    fn encode(&mut self, patches: &Patches<'_>, forward: &Forward<'_, Self>) -> Result<Vec<f32>>;
 
     /// Starts the residual stream from the step's tokens, and norms it. `table` holds this rank's vocabulary.
     fn embed(&mut self, table: &Self::Linear, norm: &Norm<Self::Vector>) -> Result<()>;
+
+    /// In a later stage, takes the residual stream that the stage before has sent, and norms it.
+    fn receive(&mut self, norm: &Norm<Self::Vector>) -> Result<()>;
+
+    /// In an encoder: residual = patches × weightsᵀ + bias + `positions`, a row for each patch of a tile; then norms it.
+    fn embed_patches(
+        &mut self,
+        linear: &Self::Linear,
+        positions: &Self::Vector,
+        norm: &Norm<Self::Vector>,
+    ) -> Result<()>;
+
+    /// Reports the residual stream to the feeds that observe `point`.
+    fn observe(&mut self, point: u32) -> Result<()>;
 
     /// branch = activation(normed × weightsᵀ + bias).
     fn project_in(&mut self, linear: &Self::Linear) -> Result<()>;
@@ -70,10 +98,16 @@ pub trait Backend: Sized {
     /// residual += the sum over ranks of (branch × weightsᵀ + bias); then norms the residual.
     fn project_out(&mut self, linear: &Self::Linear, norm: &Norm<Self::Vector>) -> Result<()>;
 
-    /// Computes the logits of this rank's vocabulary, from the normed last row of each feed that samples. A backend
-    /// may drop the other rows as soon as the last layer has attended.
+    /// Computes the logits of this rank's vocabulary, from the normed row of each pick. Unless the step observes,
+    /// a backend may drop the other rows as soon as the last layer has attended.
     fn project_logits(&mut self, head: &Self::Linear) -> Result<()>;
+
+    /// In an earlier stage, passes the residual stream on to the next.
+    fn send(&mut self) -> Result<()>;
+
+    /// In an encoder: joins consecutive normed rows into rows as wide as the matrix, and multiplies those.
+    fn project_features(&mut self, linear: &Self::Linear) -> Result<()>;
 }
 
-/// A model's forward pass: the same calls on the backend every time, from `embed` to `project_logits`.
+/// A model's forward pass: the same calls on the backend every time.
 pub type Forward<'a, B> = dyn Fn(&mut B) -> Result<()> + 'a;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::DType;
+use crate::{Adapter, DType};
 
 /// A borrowed row-major matrix, usually a window into a mapped file. Its bytes need no alignment.
 #[derive(Clone, Copy)]
@@ -80,6 +80,22 @@ pub enum Activation {
     Identity,
     /// silu(gate) × up, where the first half of the rows is the gate and the second half is up.
     GatedSilu,
+    /// GELU, by its tanh approximation.
+    GeluTanh,
+}
+
+/// What one adapter adds to one part of a product, before the activation: `scale` × input × downᵀ × upᵀ.
+pub struct Delta<'a> {
+    /// The adapter. Only the rows of slots admitted with it get the delta.
+    pub adapter: Adapter,
+    /// The index of the part.
+    pub part: usize,
+    /// [rank, the part's columns]. Ranks differ between deltas.
+    pub down: WeightView<'a>,
+    /// [the part's rows, rank].
+    pub up: WeightView<'a>,
+    /// The factor.
+    pub scale: f32,
 }
 
 /// One product's weights, on the host.
@@ -90,6 +106,8 @@ pub struct LinearWeights<'a> {
     pub bias: Option<Vec<f32>>,
     /// What follows the bias.
     pub activation: Activation,
+    /// At most one for each adapter and part. Looking up embeddings ignores them.
+    pub deltas: Vec<Delta<'a>>,
 }
 
 impl LinearWeights<'_> {
@@ -104,20 +122,32 @@ impl LinearWeights<'_> {
     }
 }
 
-/// An RMS norm: x / √(mean(x²) + `epsilon`) × `weight`.
+/// An RMS norm, x / √(mean(x²) + `epsilon`) × `weight`, or a layer norm.
 pub struct Norm<V> {
     /// One value for each element.
     pub weight: V,
+    /// If set, this is a layer norm: the mean is subtracted from x first, and this is added last.
+    pub bias: Option<V>,
     /// Added to the mean square.
     pub epsilon: f32,
 }
 
 /// One layer's attention.
 pub struct Attention<V> {
-    /// The layer, which picks its part of the KV cache.
+    /// The layer among this rank's, which picks its part of the KV cache.
     pub layer: usize,
     /// Norms over each query head and over each key head, applied before the rotation.
     pub head_norms: Option<[Norm<V>; 2]>,
     /// If set, a query sees only this many positions, its own included.
     pub window: Option<usize>,
+}
+
+/// An encoder's input: whole tiles, with a row of pixels for each patch.
+pub struct Patches<'a> {
+    /// The rows. Byte `i` of a row is of channel `i % 3`.
+    pub pixels: &'a [u8],
+    /// The number of tiles.
+    pub tiles: usize,
+    /// For each channel, the value that each byte stands for.
+    pub levels: &'a [[f32; 256]; 3],
 }

@@ -135,6 +135,7 @@ impl ModelOptions {
             max_num_batched_tokens: self.max_num_batched_tokens,
             gpu_memory_utilization: self.gpu_memory_utilization,
             parallel: ParallelExecutionConfig { comm_timeout: self.ranks.timeout(), ..parallel },
+            ..RuntimeConfig::default()
         }
     }
 }

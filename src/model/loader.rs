@@ -81,13 +81,14 @@ impl<D: Destination> Loader<'_, D> {
     /// This rank's rows of the embedding table or the output head.
     pub fn vocabulary(&mut self, matrix: WeightView<'_>) -> Result<D::Linear> {
         let parts = vec![matrix.window(self.shard.vocab.clone(), 0..self.config.hidden)];
-        self.to.linear(&LinearWeights { parts, bias: None, activation: Activation::Identity })
+        self.to.linear(&LinearWeights { parts, bias: None, activation: Activation::Identity, deltas: Vec::new() })
     }
 
     /// This rank's rows of several products that read the residual stream, stacked into one.
     pub fn projection_in(&mut self, parts: &[Part], has_bias: bool, activation: Activation) -> Result<D::Linear> {
         let hidden = self.config.hidden;
-        let mut linear = LinearWeights { parts: Vec::new(), bias: has_bias.then(Vec::new), activation };
+        let mut linear =
+            LinearWeights { parts: Vec::new(), bias: has_bias.then(Vec::new), activation, deltas: Vec::new() };
         for Part { module, width, own } in parts {
             let matrix = self.weights.matrix(&format!("{module}.weight"), [*width, hidden])?;
             linear.parts.push(matrix.window(own.clone(), 0..hidden));
@@ -104,12 +105,17 @@ impl<D: Destination> Loader<'_, D> {
         let hidden = self.config.hidden;
         let parts = vec![self.weights.matrix(&format!("{module}.weight"), [hidden, width])?.window(0..hidden, own)];
         let bias = (has_bias && self.shard.rank == 0).then(|| self.weights.bias(&format!("{module}.bias"), hidden));
-        self.to.linear(&LinearWeights { parts, bias: bias.transpose()?, activation: Activation::Identity })
+        self.to.linear(&LinearWeights {
+            parts,
+            bias: bias.transpose()?,
+            activation: Activation::Identity,
+            deltas: Vec::new(),
+        })
     }
 
     /// A norm, whole on every rank.
     pub fn norm(&mut self, module: &str, len: usize) -> Result<Norm<D::Vector>> {
         let weight = self.to.vector(&self.weights.norm(&format!("{module}.weight"), len)?)?;
-        Ok(Norm { weight, epsilon: self.config.norm_epsilon })
+        Ok(Norm { weight, bias: None, epsilon: self.config.norm_epsilon })
     }
 }

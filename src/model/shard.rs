@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::config::ModelConfig;
 use super::error::ModelError;
 use crate::DType;
-use crate::backend::Geometry;
+use crate::backend::{Geometry, Role};
 
 /// The units that the MLP and the vocabulary are split in. Kernels run best on the larger ones.
 const TILES: [usize; 4] = [128, 64, 32, 16];
@@ -63,6 +63,7 @@ impl Shard {
         let group = config.query_heads / config.kv_heads;
         let readers = |kv_head| self.query_heads.clone().filter(|head| head / group == kv_head).count();
         Geometry {
+            role: Role::Decoder,
             dtype,
             layers: config.layers,
             hidden: config.hidden,

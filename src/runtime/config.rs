@@ -1,9 +1,10 @@
 //! The options that a runtime is built with.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use super::RuntimeError;
+use super::{ContextCacheConfig, RuntimeError, SpecDecodeDraftingConfig, VisualPrunerConfig};
 use crate::DType;
 use crate::comm::{DEFAULT_TIMEOUT, Joined};
 
@@ -33,6 +34,16 @@ pub struct RuntimeConfig {
     pub max_num_batched_tokens: Option<NonZeroUsize>,
     /// The most of each GPU's memory to take, from 0 to 1.
     pub gpu_memory_utilization: f64,
+    /// The most requests that may wait in each replica's queue. More are refused. By default there is no bound.
+    pub max_queued_requests: Option<NonZeroUsize>,
+    /// LoRA adapters by the name that requests use: PEFT folders or Hugging Face ids.
+    pub lora: BTreeMap<String, String>,
+    /// Speculative decoding, which is off by default.
+    pub drafting: Option<SpecDecodeDraftingConfig>,
+    /// The reuse of earlier requests' work.
+    pub context_cache: ContextCacheConfig,
+    /// The pruning of image tokens, which is off by default.
+    pub visual_pruner: VisualPrunerConfig,
     /// The ranks.
     pub parallel: ParallelExecutionConfig,
 }
@@ -47,6 +58,11 @@ impl Default for RuntimeConfig {
             max_num_seqs: None,
             max_num_batched_tokens: None,
             gpu_memory_utilization: 0.9,
+            max_queued_requests: None,
+            lora: BTreeMap::new(),
+            drafting: None,
+            context_cache: ContextCacheConfig::default(),
+            visual_pruner: VisualPrunerConfig::default(),
             parallel: ParallelExecutionConfig::default(),
         }
     }

@@ -4,13 +4,15 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
-use super::leader::{Leader, Order};
+use super::desk::Desk;
+use super::front::Front;
+use super::leader::lead;
 use super::plan::{ParallelPlan, Placement, RankPlan};
 use super::rank::LlmRankRuntime;
 use super::{DeviceKind, ModelArtifacts, RuntimeConfig, RuntimeError};
 use crate::backend::cpu::CpuBackend;
 use crate::backend::cuda::CudaBackend;
-use crate::backend::{self, Backend, Limits};
+use crate::backend::{self, Backend, Groups, Limits};
 
 /// The running ranks of this process.
 pub(super) struct RuntimeCoordinator {
@@ -26,26 +28,25 @@ pub(super) struct Starting {
 }
 
 struct RankThreads {
-    /// The way to the leader. Closing it stops the ranks.
-    orders: Option<Sender<Order>>,
+    /// The way to the leaders. Closing it stops the ranks.
+    front: Arc<Front>,
     by_rank: Vec<(usize, JoinHandle<Result<(), RuntimeError>>)>,
 }
 
 impl RuntimeCoordinator {
     /// Resolves the plan, and starts loading this process's ranks.
     pub fn start(artifacts: &Arc<ModelArtifacts>, config: RuntimeConfig) -> Result<Starting, RuntimeError> {
+        let front = Front::new(&config, 1);
         let ParallelPlan(plans) = ParallelPlan::resolve(artifacts.config(), config)?;
-        let (orders, inbox) = mpsc::channel();
         let (report, loaded) = mpsc::channel();
-        let mut inbox = Some(inbox);
-        let mut threads = RankThreads { orders: Some(orders), by_rank: Vec::new() };
+        let mut threads = RankThreads { front, by_rank: Vec::new() };
         for plan in plans {
             let rank = plan.comm.rank();
             let task = RankTask {
                 plan,
                 artifacts: artifacts.clone(),
                 loaded: report.clone(),
-                inbox: inbox.take_if(|_| rank == 0),
+                desk: (rank == 0).then(|| Desk::new(threads.front.clone(), 0)),
             };
             let thread = std::thread::Builder::new().name(format!("rank-{rank}")).spawn(move || task.run());
             threads.by_rank.push((rank, thread.map_err(|_| RuntimeError::Thread(rank))?));
@@ -69,11 +70,8 @@ impl RuntimeCoordinator {
         self.threads.by_rank.iter().any(|(_, thread)| thread.is_finished())
     }
 
-    /// Passes an order to the leader. If that has stopped the order is dropped, which fails an answer in it.
-    pub fn order(&self, order: Order) {
-        if let Some(orders) = &self.threads.orders {
-            let _ = orders.send(order);
-        }
+    pub fn front(&self) -> &Front {
+        &self.threads.front
     }
 
     /// Stops the ranks, and returns their first failure.
@@ -103,7 +101,7 @@ impl RankThreads {
     }
 
     fn join(&mut self) -> Result<(), RuntimeError> {
-        self.orders = None;
+        self.front.close();
         let ended =
             self.by_rank.drain(..).map(|(rank, thread)| thread.join().unwrap_or(Err(RuntimeError::Thread(rank))));
         ended.filter_map(Result::err).min_by_key(RuntimeError::is_peer_failure).map_or(Ok(()), Err)
@@ -122,7 +120,7 @@ struct RankTask {
     artifacts: Arc<ModelArtifacts>,
     loaded: Sender<(DeviceKind, Limits)>,
     /// Only the leader has one.
-    inbox: Option<Receiver<Order>>,
+    desk: Option<Desk>,
 }
 
 impl RankTask {
@@ -130,16 +128,17 @@ impl RankTask {
         let RankPlan { comm, shard, placement, dtype, limits, .. } = &self.plan;
         let (comm, limits, geometry) = (comm.clone(), *limits, shard.geometry(self.artifacts.config(), *dtype));
         let ended = match *placement {
-            Placement::Cpu { threads } => self.run_on(|| CpuBackend::new(geometry, limits, comm.clone(), threads)),
-            Placement::Cuda { ordinal, utilization } => {
-                self.run_on(|| CudaBackend::new(geometry, limits, comm.clone(), ordinal, utilization))
+            Placement::Cpu { threads } => {
+                self.run_on(|| CpuBackend::new(geometry, limits, Groups::tensor_only(comm.clone()), threads))
             }
+            Placement::Cuda { ordinal, utilization } => self
+                .run_on(|| CudaBackend::new(geometry, limits, Groups::tensor_only(comm.clone()), ordinal, utilization)),
         };
         ended.inspect_err(|error| _ = comm.abort(error))
     }
 
     fn run_on<B: Backend>(self, open: impl FnOnce() -> backend::Result<B>) -> Result<(), RuntimeError> {
-        let Self { plan, artifacts, loaded, inbox } = self;
+        let Self { plan, artifacts, loaded, desk } = self;
         let loading = plan.comm.busy();
         let settings =
             plan.comm.all_gather(&format!("{:?} in {} with {:?}", plan.placement.device(), plan.dtype, plan.limits))?;
@@ -152,8 +151,8 @@ impl RankTask {
         let mut rank = LlmRankRuntime::load(open()?, &plan, &artifacts)?;
         let _ = loaded.send((plan.placement.device(), rank.limits));
         drop((loading, loaded, artifacts));
-        let served = match inbox {
-            Some(inbox) => Leader::new(&mut rank, inbox).run(),
+        let served = match desk {
+            Some(desk) => lead(&mut rank, desk),
             None => rank.follow(),
         };
         // Before the rank is dropped, which may wait for its peers.

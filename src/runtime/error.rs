@@ -91,6 +91,12 @@ pub enum RequestError {
         /// The longest sequence.
         limit: usize,
     },
+    /// The runtime has loaded no adapter of this name.
+    #[error("no LoRA adapter is named {0:?}")]
+    UnknownAdapter(String),
+    /// The queue is full.
+    #[error("too many requests are waiting; try again later")]
+    Overloaded,
     /// Sampling found no token to pick.
     #[error(
         "no token can be picked: the options forbid all of them, or the logits are NaN (f16 overflows on some models)"

@@ -15,31 +15,44 @@ mod answer;
 mod artifacts;
 mod config;
 mod coordinator;
+mod desk;
 mod error;
+mod front;
+mod intake;
 mod leader;
 mod openai;
+mod options;
 mod plan;
 mod rank;
+mod replica;
 mod request;
 mod request_file;
 mod stream;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-pub use self::answer::{Event, Response};
+pub use self::answer::{Event, HiddenStates, Response};
 pub use self::artifacts::{ModelArtifacts, ModelSource};
 pub use self::config::{DeviceKind, ParallelExecutionConfig, RuntimeConfig};
 use self::coordinator::RuntimeCoordinator;
 pub use self::error::{RequestError, RuntimeError};
-use self::leader::Order;
-use self::request::Intake;
+use self::front::Job;
+use self::intake::Intake;
+pub use self::options::{ContextCacheConfig, VisualPrunerConfig};
 pub use self::request::{Prompt, Request, SamplingOptions};
 pub use self::request_file::{RequestFile, RequestLine};
 pub use self::stream::ResponseStream;
 use crate::backend::Limits;
+use crate::gateway::{QueueError, Route};
 use crate::model::ModelConfig;
-pub use crate::scheduler::{FinishReason, RequestId};
+pub use crate::scheduler::{
+    ContextCacheMetrics, DraftSource, FinishReason, GenerationMetrics, Metrics, MultimodalMetrics, PrefillMetrics,
+    RequestMetrics, SpecDecodeDraftingConfig, SpeculationMetrics,
+};
+use crate::text::Tokenizer;
+pub use crate::{RequestId, SessionId};
 
 /// A loaded model. Threads may share it, and their requests are batched together.
 ///
@@ -49,6 +62,7 @@ pub struct LlmInferenceRuntime {
     coordinator: RuntimeCoordinator,
     model: ModelConfig,
     folder: PathBuf,
+    adapters: Vec<String>,
     /// Present in the process that owns rank 0.
     intake: Option<Intake>,
 }
@@ -62,13 +76,17 @@ impl LlmInferenceRuntime {
 
     /// Puts a model that is already open on this process's ranks, and returns once they are ready.
     pub fn new(artifacts: Arc<ModelArtifacts>, config: RuntimeConfig) -> Result<Self, RuntimeError> {
+        config.drafting.iter().try_for_each(SpecDecodeDraftingConfig::check).map_err(RuntimeError::Config)?;
+        let adapters: Vec<_> = config.lora.keys().cloned().collect();
         let starting = RuntimeCoordinator::start(&artifacts, config)?;
         // The tokenizer loads while the ranks do.
         let tokenizer = starting.owns_global_rank(0).then(|| artifacts.load_tokenizer());
         let coordinator = starting.ready()?;
         let max_len = coordinator.limits().max_len;
-        let intake = tokenizer.transpose()?.map(|tokenizer| Intake::new(artifacts.config(), tokenizer, max_len));
-        Ok(Self { coordinator, model: artifacts.config().clone(), folder: artifacts.folder().into(), intake })
+        let intake = tokenizer
+            .transpose()?
+            .map(|tokenizer| Intake::new(artifacts.config(), tokenizer, adapters.clone(), max_len));
+        Ok(Self { coordinator, model: artifacts.config().clone(), folder: artifacts.folder().into(), adapters, intake })
     }
 
     /// Whether this process runs that rank.
@@ -103,25 +121,101 @@ impl LlmInferenceRuntime {
 
     /// Starts a request, and returns its answer as a stream. Dropping the stream cancels the request.
     pub fn submit(&self, request: Request) -> Result<ResponseStream<'_>, RequestError> {
-        ResponseStream::start(self, request)
+        ResponseStream::start(self, request, None)
     }
 
     /// Starts a request whose events go to `sink`, the last of them always [`Event::Done`]. The sink runs on the
-    /// thread that drives the model, so it must not block.
+    /// thread that drives the model, so it must not block. If the request is refused, the sink gets nothing.
     pub fn submit_with(
         &self,
         request: Request,
         sink: impl FnMut(Event) + Send + 'static,
     ) -> Result<RequestId, RequestError> {
-        let (sequence, answer) = self.intake()?.accept(request, Box::new(sink))?;
-        let id = sequence.id;
-        self.coordinator.order(Order::Answer(Box::new((sequence, answer))));
-        Ok(id)
+        self.enqueue(request, None, Box::new(sink))
+    }
+
+    fn enqueue(&self, request: Request, replica: Option<usize>, sink: answer::Sink) -> Result<RequestId, RequestError> {
+        let mut job = self.intake()?.accept(request)?;
+        let (sequence, reuse) = (&job.sequence, &job.sequence.reuse);
+        let cacheable = if reuse.bypass { &[] } else { &sequence.tokens[..] };
+        let route = Route::new(cacheable, (sequence.adapter, &reuse.salt), reuse.session.clone()).to(replica);
+        let queued = self.coordinator.front().gateway.submit(&route, |lease| {
+            job.answer.connect(sink, lease);
+            job
+        });
+        queued.map_err(|(error, Job { answer, .. })| {
+            answer.abandon();
+            match error {
+                QueueError::Full => RequestError::Overloaded,
+                QueueError::Closed => RequestError::Stopped,
+            }
+        })
+    }
+
+    /// Computes a prompt on every replica and pins it in the context cache, for requests with the same `adapter`.
+    /// Of a chat, that is the leading system messages. Pinned pages are dropped only when a request needs them to run.
+    pub fn gen_and_save_system_prompt_kv_cache(
+        &self,
+        prompt: &Prompt,
+        adapter: Option<&str>,
+    ) -> Result<(), RequestError> {
+        let request = Request {
+            max_tokens: Some(1),
+            adapter: adapter.map(Into::into),
+            save_system_prompt_kv_cache: true,
+            ..Request::new(prompt.clone())
+        };
+        let replicas = 0..self.coordinator.front().boards.len();
+        let streams: Vec<_> =
+            replicas.map(|replica| ResponseStream::start(self, request.clone(), Some(replica))).collect();
+        streams.into_iter().try_for_each(|stream| stream?.wait().map(drop))
+    }
+
+    /// Cancels a session's requests and stops keeping its KV cache. Returns whether there was such a session.
+    pub fn kill_session(&self, session: &SessionId) -> bool {
+        self.coordinator.front().gateway.kill_session(session)
+    }
+
+    /// The model's tokenizer, in the process that owns rank 0. A model with random weights has none.
+    pub fn tokenizer(&self) -> Option<&Arc<Tokenizer>> {
+        self.intake.as_ref()?.tokenizer()
+    }
+
+    /// The names of the LoRA adapters.
+    pub fn adapters(&self) -> &[String] {
+        &self.adapters
+    }
+
+    /// Whether a second model makes drafts.
+    pub fn has_draft_model(&self) -> bool {
+        matches!(
+            self.coordinator.front().drafting,
+            Some(SpecDecodeDraftingConfig { source: DraftSource::Model(_), .. })
+        )
+    }
+
+    /// How drafts are made: `none`, `ngram` or `draft-model`.
+    pub fn speculative_decoding_strategy_name(&self) -> &'static str {
+        match self.coordinator.front().drafting.as_ref().map(|drafting| &drafting.source) {
+            None => "none",
+            Some(DraftSource::Ngram) => "ngram",
+            Some(DraftSource::Model(_)) => "draft-model",
+        }
+    }
+
+    /// The work done so far, and the state of the queues and the cache.
+    pub fn metrics(&self) -> Metrics {
+        self.coordinator.front().metrics()
+    }
+
+    /// The longest that a replica with work to do has now gone without finishing a step.
+    pub fn time_without_progress(&self) -> Duration {
+        self.coordinator.front().time_without_progress()
     }
 
     /// Ends a request with [`RequestError::Cancelled`], unless it has ended already.
     pub fn cancel(&self, id: RequestId) {
-        self.coordinator.order(Order::Cancel(id));
+        self.coordinator.front().gateway.cancel(id);
     }
 
     /// The number of tokens that the model would see for a prompt.
@@ -132,7 +226,7 @@ impl LlmInferenceRuntime {
     /// Captures the decode graph of every batch size before later requests run, rather than each on first use.
     /// It does nothing on the CPU.
     pub fn capture_decoding_cuda_graph(&self) {
-        self.coordinator.order(Order::WarmUp);
+        self.coordinator.front().ask_for_warm_up();
     }
 
     /// Whether the ranks have stopped, as they do when one fails. [`shutdown`](Self::shutdown) then says why.

@@ -116,6 +116,7 @@ impl Request {
             },
             stop_token_ids: fields.take("stop_token_ids")?.unwrap_or_else(|| defaults.stop_token_ids.clone()),
             ignore_eos: fields.take("ignore_eos")?.unwrap_or(defaults.ignore_eos),
+            ..defaults.clone()
         };
         fields.refuse_rest().map(|()| request)
     }

@@ -17,6 +17,8 @@ const NVIDIA_DEVICE: &str = "/dev/nvidiactl";
 const MOST_THREADS: usize = 1024;
 const MOST_SEQS: usize = 4096;
 const MOST_STEP_TOKENS: usize = 65536;
+/// Drafts and prompt scores need rows of logits even when few sequences run.
+const FEWEST_PICKS: usize = 128;
 
 /// Where one rank computes.
 #[derive(Clone, Copy, Debug)]
@@ -126,7 +128,8 @@ fn choose_limits(model: &ModelConfig, config: &RuntimeConfig, on_gpu: bool) -> R
     let max_seqs = choose("--max-num-seqs", config.max_num_seqs, seqs, MOST_SEQS)?;
     let max_step_tokens =
         choose("--max-num-batched-tokens", config.max_num_batched_tokens, step_tokens.max(max_seqs), MOST_STEP_TOKENS)?;
-    Ok(Limits { max_seqs: max_seqs.min(max_step_tokens), max_step_tokens, max_len })
+    let [max_seqs, max_picks] = [max_seqs, max_seqs.max(FEWEST_PICKS)].map(|rows| rows.min(max_step_tokens));
+    Ok(Limits { max_seqs, max_step_tokens, max_picks, max_len })
 }
 
 fn ensure(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), RuntimeError> {

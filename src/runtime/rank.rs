@@ -4,12 +4,13 @@ use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
 
 use super::plan::RankPlan;
+use super::replica::Replica;
 use super::{ModelArtifacts, RuntimeError, activity};
-use crate::backend::{Backend, Limits, Step};
+use crate::backend::{Backend, Limits, Outcome, Step};
 use crate::comm::{HostComm, RedOp};
 use crate::model::Decoder;
-use crate::sampling::Sampled;
-use crate::scheduler::Capacity;
+use crate::sampling::Mask;
+use crate::scheduler::{Capacity, Model, Terms};
 
 /// What the leader tells every rank, itself included.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -63,7 +64,8 @@ impl<B: Backend> LlmRankRuntime<B> {
         let useful = plan.limits.max_seqs * plan.limits.max_len.div_ceil(B::PAGE_TOKENS);
         let mut pages = [(backend.spare_memory()? / page_bytes as u64).min(useful as u64)];
         comm.all_reduce(&mut pages, RedOp::Min)?;
-        let capacity = Capacity { pages: pages[0] as usize, page_tokens: B::PAGE_TOKENS };
+        let capacity =
+            Capacity { pages: pages[0] as usize, page_tokens: B::PAGE_TOKENS, cached_pages: pages[0] as usize };
         let limits = fit(plan, capacity.pages * capacity.page_tokens)?;
         backend.allocate_pages(capacity.pages)?;
         tracing::info!("loaded {shard:?} in {dtype}: {} of weights, {capacity:?}", HumanBytes(needed));
@@ -96,12 +98,6 @@ impl<B: Backend> LlmRankRuntime<B> {
         self.in_flight == B::STEPS_IN_FLIGHT
     }
 
-    /// Waits for the oldest step in flight, and returns what it sampled.
-    pub fn collect(&mut self) -> Result<Vec<Sampled>, RuntimeError> {
-        self.in_flight -= 1;
-        Ok(self.backend.collect()?)
-    }
-
     fn execute(&mut self, command: &Command) -> Result<(), RuntimeError> {
         let forward = |backend: &mut B| self.decoder.forward(backend);
         match command {
@@ -121,6 +117,34 @@ impl<B: Backend> LlmRankRuntime<B> {
             }
         }
         Ok(())
+    }
+}
+
+impl<B: Backend> Replica for LlmRankRuntime<B> {
+    fn terms(&self) -> Terms {
+        Terms { limits: self.limits, capacity: self.capacity, stages: 1, steps_in_flight: B::STEPS_IN_FLIGHT }
+    }
+    fn comm(&self) -> &HostComm {
+        &self.comm
+    }
+    fn submit(&mut self, _: Model, step: Step) -> Result<(), RuntimeError> {
+        self.announce(Command::Step(step))
+    }
+    fn constrain(&mut self, _: Vec<Mask>) -> Result<(), RuntimeError> {
+        todo!()
+    }
+    fn collect(&mut self) -> Result<Outcome, RuntimeError> {
+        self.in_flight -= 1;
+        Ok(self.backend.collect()?)
+    }
+    fn encode(&mut self, _: &[u8]) -> Result<Vec<f32>, RuntimeError> {
+        todo!()
+    }
+    fn warm_up(&mut self) -> Result<(), RuntimeError> {
+        self.announce(Command::WarmUp)
+    }
+    fn stop(&mut self) -> Result<(), RuntimeError> {
+        self.announce(Command::Stop)
     }
 }
 

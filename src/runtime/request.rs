@@ -1,19 +1,11 @@
-//! What a caller asks for, and the checks that it passes before any rank sees it.
+//! What a caller asks for.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
 
-use super::answer::{Answer, Sink};
-use super::{RequestError, RequestId};
-use crate::Token;
-use crate::model::{GenerationDefaults, ModelConfig};
+use crate::model::GenerationDefaults;
 use crate::sampling::SamplingParams;
-use crate::scheduler::Sequence;
-use crate::text::{Chat, Detokenizer, Tokenizer};
-
-/// The most stop strings in one request.
-const MOST_STOPS: usize = 256;
+use crate::text::{Chat, Grammar};
+use crate::{SessionId, Token};
 
 /// What the model continues.
 #[derive(Clone, Debug, PartialEq)]
@@ -79,76 +71,53 @@ pub struct Request {
     pub stop_token_ids: Vec<Token>,
     /// Whether to go on past the model's end-of-sequence tokens.
     pub ignore_eos: bool,
+    /// PNG, JPEG or WebP files: one for each image part of a chat, or each image token of a text, in order.
+    pub images: Vec<Arc<[u8]>>,
+    /// The name of a LoRA adapter that the runtime has loaded.
+    pub adapter: Option<String>,
+    /// What the answer must match.
+    pub grammar: Option<Grammar>,
+    /// Whether the text shows special tokens.
+    pub keep_special_tokens: bool,
+    /// The session that keeps this request's KV cache and replica for the next.
+    pub session_id: Option<SessionId>,
+    /// Only requests with the same salt share cached pages.
+    pub cache_salt: Option<String>,
+    /// Whether to neither use the context cache nor add to it.
+    pub bypass_cache: bool,
+    /// Whether to pin a chat's leading system messages in the context cache.
+    pub save_system_prompt_kv_cache: bool,
+    /// Whether to decode without drafts.
+    pub disable_speculation: bool,
+    /// Whether to report the prompt's log-probabilities, with as many alternatives as the answer's. `max_tokens` may
+    /// then be 0.
+    pub prompt_logprobs: bool,
+    /// The prompt's hidden states to return, numbered as in transformers: 0 is the input embeddings, `n` is the output
+    /// of `n` layers, and the last is normed.
+    pub hidden_states: Vec<u32>,
 }
 
 impl Request {
     /// A request with the model's defaults.
     pub fn new(prompt: Prompt) -> Self {
-        let sampling = SamplingOptions::default();
-        Self { prompt, sampling, max_tokens: None, stop: Vec::new(), stop_token_ids: Vec::new(), ignore_eos: false }
-    }
-}
-
-/// Turns requests into sequences that cannot harm a step. It runs on the callers' threads.
-pub(super) struct Intake {
-    tokenizer: Option<Arc<Tokenizer>>,
-    defaults: GenerationDefaults,
-    vocab: usize,
-    max_len: usize,
-    next_id: AtomicU64,
-}
-
-impl Intake {
-    pub fn new(model: &ModelConfig, tokenizer: Option<Arc<Tokenizer>>, max_len: usize) -> Self {
-        Self { tokenizer, defaults: model.generation.clone(), vocab: model.vocab, max_len, next_id: AtomicU64::new(0) }
-    }
-
-    pub fn tokenize(&self, prompt: &Prompt) -> Result<Vec<Token>, RequestError> {
-        match (prompt, &self.tokenizer) {
-            (Prompt::Tokens(tokens), _) => Ok(tokens.clone()),
-            (Prompt::Text(text), Some(tokenizer)) => Ok(tokenizer.encode(text)?),
-            (Prompt::Chat(chat), Some(tokenizer)) => Ok(tokenizer.encode_chat(chat)?),
-            (_, None) => {
-                Err(RequestError::Invalid("a model with random weights takes prompts as token ids only".into()))
-            }
-        }
-    }
-
-    pub fn accept(&self, request: Request, sink: Sink) -> Result<(Sequence, Answer), RequestError> {
-        let submitted = Instant::now();
-        let tokens = self.tokenize(&request.prompt)?;
-        self.check(&request, &tokens)?;
-        let mut stop_tokens = request.stop_token_ids;
-        stop_tokens.extend(self.defaults.end_tokens.iter().filter(|_| !request.ignore_eos));
-        let params = request.sampling.resolve(&self.defaults);
-        params.validate(self.vocab, &stop_tokens)?;
-
-        // A reply is a text of its own; a completion continues the prompt's.
-        let context = if matches!(request.prompt, Prompt::Chat(_)) { &[] } else { &tokens[..] };
-        let detokenizer = (self.tokenizer.clone()).map(|tokenizer| {
-            Detokenizer::new(tokenizer, context, &request.stop).with_min_tokens(params.min_tokens as usize)
-        });
-        let prompt_len = tokens.len();
-        let max_len = prompt_len.saturating_add(request.max_tokens.unwrap_or(usize::MAX)).min(self.max_len);
-        let id = RequestId(self.next_id.fetch_add(1, Ordering::Relaxed));
-        let sequence = Sequence { id, tokens, prompt_len, max_len, stop_tokens, params };
-        Ok((sequence, Answer::new(prompt_len, detokenizer, submitted, sink)))
-    }
-
-    fn check(&self, request: &Request, tokens: &[Token]) -> Result<(), RequestError> {
-        let invalid = |problem: String| Err(RequestError::Invalid(problem));
-        if tokens.is_empty() {
-            invalid("the prompt is empty".into())
-        } else if tokens.len() >= self.max_len {
-            Err(RequestError::PromptTooLong { tokens: tokens.len(), limit: self.max_len })
-        } else if let Some(token) = tokens.iter().find(|token| token.index() >= self.vocab) {
-            invalid(format!("the prompt has token id {}, but the model's ids end at {}", token.0, self.vocab - 1))
-        } else if request.max_tokens == Some(0) {
-            invalid("max_tokens must be at least 1".into())
-        } else if request.stop.len() > MOST_STOPS {
-            invalid(format!("a request can have at most {MOST_STOPS} stop strings, not {}", request.stop.len()))
-        } else {
-            Ok(())
+        Self {
+            prompt,
+            sampling: SamplingOptions::default(),
+            max_tokens: None,
+            stop: Vec::new(),
+            stop_token_ids: Vec::new(),
+            ignore_eos: false,
+            images: Vec::new(),
+            adapter: None,
+            grammar: None,
+            keep_special_tokens: false,
+            session_id: None,
+            cache_salt: None,
+            bypass_cache: false,
+            save_system_prompt_kv_cache: false,
+            disable_speculation: false,
+            prompt_logprobs: false,
+            hidden_states: Vec::new(),
         }
     }
 }

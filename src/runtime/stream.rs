@@ -12,9 +12,13 @@ pub struct ResponseStream<'a> {
 }
 
 impl<'a> ResponseStream<'a> {
-    pub(super) fn start(runtime: &'a LlmInferenceRuntime, request: Request) -> Result<Self, RequestError> {
+    pub(super) fn start(
+        runtime: &'a LlmInferenceRuntime,
+        request: Request,
+        replica: Option<usize>,
+    ) -> Result<Self, RequestError> {
         let (sender, events) = mpsc::channel();
-        let id = runtime.submit_with(request, move |event| drop(sender.send(event)))?;
+        let id = runtime.enqueue(request, replica, Box::new(move |event| drop(sender.send(event))))?;
         Ok(Self { runtime, id, events })
     }
 

@@ -90,7 +90,7 @@ pub struct Logprobs {
 }
 
 /// The outcome of sampling one position. It is the same on every rank.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Sampled {
     /// The token picked, with log-probabilities if they were asked for.
     Token(Token, Option<Logprobs>),

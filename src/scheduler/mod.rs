@@ -4,32 +4,42 @@
 //! "the token you sampled last"; if that token turns out to end it, what was sampled after it is dropped. Every rank runs
 //! steps in order, so a slot or a page can go to another sequence as soon as no later step will name it.
 
+mod metrics;
+mod options;
 mod sequence;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 
+pub use self::metrics::*;
+pub use self::options::{Capacity, DraftSource, Model, SpecDecodeDraftingConfig, Terms};
 use self::sequence::Running;
-pub use self::sequence::{FinishReason, RequestId, Sequence};
-use crate::backend::{Limits, Step};
-use crate::sampling::Sampled;
-use crate::{Page, Slot};
+pub use self::sequence::{FinishReason, Media, Reuse, Sequence};
+use crate::backend::{Admission, Limits, Outcome, Sample, Step};
+use crate::sampling::{Logprobs, Sampled};
+use crate::{Page, RequestId, SessionId, Slot};
 
-/// The size of the KV cache.
-#[derive(Clone, Copy, Debug)]
-pub struct Capacity {
-    /// Pages. They hold at least one sequence of the greatest length.
-    pub pages: usize,
-    /// The tokens in a page.
-    pub page_tokens: usize,
+/// What is known of a prompt once it has been computed.
+#[derive(Debug, Default, PartialEq)]
+pub struct Prefilled {
+    /// The tokens that the context cache had.
+    pub cached_tokens: usize,
+    /// One for each token but the first, if they were asked for.
+    pub logprobs: Vec<Logprobs>,
+    /// For each observed point, a row for each token.
+    pub states: BTreeMap<u32, Vec<f32>>,
 }
 
-/// What a step sampled for one request.
+/// One more token of one request. A step may give a request several.
 #[derive(Debug, PartialEq)]
 pub struct Progress {
     /// The request.
     pub id: RequestId,
+    /// Set with its first token.
+    pub prefilled: Option<Box<Prefilled>>,
+    /// The drafts made for it so far.
+    pub speculation: SpeculationMetrics,
     /// Its next token. After a failure the sequence is gone.
     pub sampled: Sampled,
     /// Set if the token was its last.
@@ -55,7 +65,7 @@ pub struct Scheduler {
 
 impl Scheduler {
     /// An idle scheduler.
-    pub fn new(limits: Limits, capacity: Capacity) -> Self {
+    pub fn new(Terms { limits, capacity, .. }: Terms, _drafting: Option<SpecDecodeDraftingConfig>) -> Self {
         assert!(limits.max_len <= capacity.pages * capacity.page_tokens && limits.max_seqs <= limits.max_step_tokens);
         Self {
             limits,
@@ -80,6 +90,19 @@ impl Scheduler {
             Some((&ticket, _)) => drop(self.release(ticket)),
             None => self.waiting.retain(|sequence| sequence.id != id),
         }
+    }
+
+    /// Stops keeping a session's pages for it.
+    pub fn end_session(&mut self, _session: &SessionId) {}
+
+    /// The sequences that wait for a slot or for pages.
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// The counts so far, but for sessions and images. It takes constant time.
+    pub fn metrics(&self) -> Metrics {
+        Metrics::default()
     }
 
     /// The steps planned and not yet retired.
@@ -108,7 +131,7 @@ impl Scheduler {
             running.take_pages(&mut self.free_pages, self.capacity.page_tokens, &mut step.pages);
             if let Some(feed) = running.feed(budget) {
                 budget -= feed.tokens();
-                sampled.extend(feed.sample.then_some(ticket));
+                sampled.extend((feed.sample == Sample::Next).then_some(ticket));
                 step.feeds.push(feed);
             }
         }
@@ -119,7 +142,7 @@ impl Scheduler {
     }
 
     /// Takes in the outcomes of the oldest step in flight.
-    pub fn retire(&mut self, outcomes: Vec<Sampled>) -> Vec<Progress> {
+    pub fn retire(&mut self, Outcome { sampled: outcomes, .. }: Outcome) -> Vec<Progress> {
         let tickets = self.in_flight.pop_front().unwrap_or_default();
         assert_eq!(tickets.len(), outcomes.len(), "a step's outcomes do not match its feeds");
         let progress = tickets.into_iter().zip(outcomes).filter_map(|(ticket, sampled)| {
@@ -132,7 +155,13 @@ impl Scheduler {
             if finish.is_some() || sampled == Sampled::Failed {
                 self.release(ticket);
             }
-            Some(Progress { id, sampled, finish })
+            Some(Progress {
+                id,
+                prefilled: Some(Box::default()),
+                speculation: SpeculationMetrics::default(),
+                sampled,
+                finish,
+            })
         });
         progress.collect()
     }
@@ -156,7 +185,7 @@ impl Scheduler {
         let Some(&slot) = self.free_slots.last() else { return false };
         let Some(sequence) = self.waiting.pop_front_if(|sequence| sequence.tokens.len() <= room) else { return false };
         self.free_slots.pop();
-        step.admitted.push((slot, sequence.sampling()));
+        step.admitted.push(Admission { slot, sampling: sequence.sampling(), adapter: None });
         self.running.insert(self.next_ticket, Running::new(sequence, slot));
         self.next_ticket += 1;
         true

@@ -1,14 +1,13 @@
 //! One sequence, waiting or running.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use serde::Serialize;
 
-use crate::backend::{Feed, Input, PageGrant};
-use crate::sampling::{SamplingParams, SequenceSampling};
-use crate::{Page, Slot, Token};
-
-/// Names a request within one runtime. Ids are unique and increasing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RequestId(pub(crate) u64);
+use crate::backend::{Feed, Input, PageGrant, Sample};
+use crate::sampling::{Constraint, SamplingParams, SequenceSampling};
+use crate::{Adapter, Page, RequestId, SessionId, Slot, Token};
 
 /// Why an answer ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -21,7 +20,6 @@ pub enum FinishReason {
 }
 
 /// A validated request, with its answer so far.
-#[derive(Clone, Debug)]
 pub struct Sequence {
     /// The request.
     pub id: RequestId,
@@ -35,9 +33,69 @@ pub struct Sequence {
     pub stop_tokens: Vec<Token>,
     /// How tokens are picked.
     pub params: SamplingParams,
+    /// The LoRA adapter.
+    pub adapter: Option<Adapter>,
+    /// Its dealings with the context cache.
+    pub reuse: Reuse,
+    /// The parts of the prompt that come from an encoder, in order.
+    pub media: Vec<Media>,
+    /// The rope position of each prompt token, which the answer's continue. If empty, they are the tokens' places.
+    pub positions: Vec<u32>,
+    /// The points at which the prompt's hidden states are wanted. See [`Feed::observed`].
+    pub observed: Vec<u32>,
+    /// Whether the log-probabilities of the prompt's tokens are wanted. `params.logprobs` is then set.
+    pub scores_prompt: bool,
+    /// Whether drafts may be made for it.
+    pub speculates: bool,
+    /// What the answer must keep to.
+    pub constraint: Option<Box<dyn Constraint>>,
+}
+
+/// How a sequence uses the context cache.
+#[derive(Clone, Debug, Default)]
+pub struct Reuse {
+    /// Only sequences with the same salt share pages.
+    pub salt: Option<String>,
+    /// Whether it neither takes pages from the cache nor leaves any there.
+    pub bypass: bool,
+    /// The session that keeps its pages when it ends, in place of those kept before.
+    pub session: Option<SessionId>,
+    /// How many of the prompt's first tokens to pin in the cache.
+    pub pinned: usize,
+}
+
+/// Prompt tokens whose embeddings are given.
+#[derive(Clone, Debug)]
+pub struct Media {
+    /// Their places.
+    pub places: Range<usize>,
+    /// A row for each.
+    pub values: Arc<[f32]>,
+    /// A digest that differs whenever the rows do.
+    pub key: [u8; 32],
 }
 
 impl Sequence {
+    /// A sequence that uses no feature, and has no id yet.
+    pub fn new(tokens: Vec<Token>, max_len: usize, stop_tokens: Vec<Token>, params: SamplingParams) -> Self {
+        Self {
+            id: RequestId::default(),
+            prompt_len: tokens.len(),
+            tokens,
+            max_len,
+            stop_tokens,
+            params,
+            adapter: None,
+            reuse: Reuse::default(),
+            media: Vec::new(),
+            positions: Vec::new(),
+            observed: Vec::new(),
+            scores_prompt: false,
+            speculates: true,
+            constraint: None,
+        }
+    }
+
     pub(super) fn sampling(&self) -> SequenceSampling {
         SequenceSampling {
             params: self.params.clone(),
@@ -92,7 +150,7 @@ impl Running {
         let input = known.map_or(Input::LastSampled, |tokens| Input::Given(tokens.to_vec()));
         let sample = self.fed == wanted;
         self.unseen += usize::from(sample);
-        Some(Feed { slot: self.slot, start: start as u32, input, sample })
+        Some(Feed::new(self.slot, start as u32, input, if sample { Sample::Next } else { Sample::Nothing }))
     }
 
     /// Adds a sampled token, and says whether it was the last.

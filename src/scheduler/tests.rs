@@ -18,8 +18,12 @@ fn next_token(tokens: impl Iterator<Item = Token>) -> Token {
 }
 
 fn sequence(id: usize, prompt: Vec<Token>, max_len: usize) -> Sequence {
-    let (id, prompt_len, params) = (RequestId(id as u64), prompt.len(), SamplingParams::default());
-    Sequence { id, tokens: prompt, prompt_len, max_len, stop_tokens: vec![STOP], params }
+    Sequence { id: RequestId(id as u64), ..Sequence::new(prompt, max_len, vec![STOP], SamplingParams::default()) }
+}
+
+fn new(limits: Limits, pages: usize) -> Scheduler {
+    let capacity = Capacity { pages, page_tokens: PAGE_TOKENS, cached_pages: 0 };
+    Scheduler::new(Terms { limits, capacity, stages: 1, steps_in_flight: 3 }, None)
 }
 
 fn alone(sequence: &Sequence) -> Vec<Token> {
@@ -39,8 +43,8 @@ struct Device {
 }
 
 impl Device {
-    fn run(&mut self, step: &Step) -> Vec<Sampled> {
-        for (slot, _) in &step.admitted {
+    fn run(&mut self, step: &Step) -> Outcome {
+        for Admission { slot, .. } in &step.admitted {
             self.tables.insert(*slot, Vec::new());
             self.last.remove(slot);
             self.admissions += 1;
@@ -57,13 +61,13 @@ impl Device {
                 Input::LastSampled => vec![self.last[&feed.slot]],
             };
             self.cache.extend((feed.start as usize..).zip(tokens).map(|(position, token)| (place(position), token)));
-            feed.sample.then(|| {
+            (feed.sample == Sample::Next).then(|| {
                 let token = next_token((0..feed.end() as usize).map(|position| self.cache[&place(position)]));
                 self.last.insert(feed.slot, token);
                 Sampled::Token(token, None)
             })
         });
-        outcomes.collect()
+        Outcome { sampled: outcomes.collect(), observations: vec![] }
     }
 }
 
@@ -73,9 +77,8 @@ fn answers_do_not_depend_on_batching_chunking_preemption_or_run_ahead() {
     for seed in 0..200 {
         let mut random = StdRng::seed_from_u64(seed);
         let max_seqs = random.random_range(1..6);
-        let limits = Limits { max_seqs, max_step_tokens: random.random_range(max_seqs..20), max_len: 40 };
-        let mut scheduler =
-            Scheduler::new(limits, Capacity { pages: random.random_range(10..24), page_tokens: PAGE_TOKENS });
+        let limits = Limits { max_seqs, max_step_tokens: random.random_range(max_seqs..20), max_picks: 8, max_len: 40 };
+        let mut scheduler = new(limits, random.random_range(10..24));
         let depth = random.random_range(1..4);
         let sequences: Vec<Sequence> = (0..12)
             .map(|id| {
@@ -92,7 +95,7 @@ fn answers_do_not_depend_on_batching_chunking_preemption_or_run_ahead() {
         for turn in 0.. {
             assert!(turn < 5000, "seed {seed} makes no progress");
             if added < 12 && random.random_bool(0.5) {
-                scheduler.add(sequences[added].clone());
+                scheduler.add(sequence(added, sequences[added].tokens.clone(), sequences[added].max_len));
                 added += 1;
             } else if added == 12 && scheduler.is_idle() {
                 break;
@@ -108,7 +111,7 @@ fn answers_do_not_depend_on_batching_chunking_preemption_or_run_ahead() {
                 outcomes.push_back(device.run(step));
             }
             if outcomes.len() == depth || (step.is_none() && !outcomes.is_empty()) {
-                for Progress { id, sampled, finish } in scheduler.retire(outcomes.pop_front().unwrap()) {
+                for Progress { id, sampled, finish, .. } in scheduler.retire(outcomes.pop_front().unwrap()) {
                     let Sampled::Token(token, _) = sampled else { panic!("no step fails") };
                     assert!(!std::mem::replace(&mut ended[id.0 as usize], finish.is_some()), "a token after the end");
                     assert_eq!(finish == Some(FinishReason::Stop), token == STOP);
@@ -130,12 +133,19 @@ fn answers_do_not_depend_on_batching_chunking_preemption_or_run_ahead() {
 
 #[test]
 fn a_long_prompt_is_chunked_without_holding_up_decodes() {
-    let limits = Limits { max_seqs: 2, max_step_tokens: 8, max_len: 40 };
-    let mut scheduler = Scheduler::new(limits, Capacity { pages: 20, page_tokens: PAGE_TOKENS });
+    let limits = Limits { max_seqs: 2, max_step_tokens: 8, max_picks: 8, max_len: 40 };
+    let mut scheduler = new(limits, 20);
     scheduler.add(sequence(0, vec![Token(1); 3], 40));
     scheduler.add(sequence(1, vec![Token(2); 15], 40));
-    let mut feeds =
-        || scheduler.plan().unwrap().feeds.iter().map(|feed| (feed.tokens(), feed.sample)).collect::<Vec<_>>();
+    let mut feeds = || {
+        scheduler
+            .plan()
+            .unwrap()
+            .feeds
+            .iter()
+            .map(|feed| (feed.tokens(), feed.sample == Sample::Next))
+            .collect::<Vec<_>>()
+    };
     assert_eq!(feeds(), [(3, true), (5, false)]);
     assert_eq!(feeds(), [(1, true), (7, false)]);
     assert_eq!(feeds(), [(1, true), (3, true)]);
@@ -143,12 +153,13 @@ fn a_long_prompt_is_chunked_without_holding_up_decodes() {
 
 #[test]
 fn a_failed_sample_ends_only_its_own_sequence() {
-    let limits = Limits { max_seqs: 2, max_step_tokens: 8, max_len: 8 };
-    let mut scheduler = Scheduler::new(limits, Capacity { pages: 8, page_tokens: PAGE_TOKENS });
+    let limits = Limits { max_seqs: 2, max_step_tokens: 8, max_picks: 8, max_len: 8 };
+    let mut scheduler = new(limits, 8);
     (0..2).for_each(|id| scheduler.add(sequence(id, vec![Token(1)], 8)));
     scheduler.plan().unwrap();
-    let progress = scheduler.retire(vec![Sampled::Failed, Sampled::Token(Token(5), None)]);
-    assert_eq!(progress[0], Progress { id: RequestId(0), sampled: Sampled::Failed, finish: None });
+    let progress = scheduler
+        .retire(Outcome { sampled: vec![Sampled::Failed, Sampled::Token(Token(5), None)], observations: vec![] });
+    assert_eq!((progress[0].id, &progress[0].sampled), (RequestId(0), &Sampled::Failed));
     let feeds = scheduler.plan().unwrap().feeds;
     assert_eq!(feeds.iter().map(|feed| &feed.input).collect::<Vec<_>>(), [&Input::Given(vec![Token(5)])]);
 }

@@ -2,7 +2,7 @@
 
 use rankwise_kernels::cpu::Chunk;
 
-use crate::backend::{Input, PageGrant, Step};
+use crate::backend::{Admission, Input, PageGrant, Sample, Step};
 use crate::sampling::Sampled;
 use crate::{Slot, Token};
 
@@ -30,7 +30,7 @@ impl Batch {
 
     /// Applies a step's changes to the slots, and lays out its rows.
     pub(super) fn begin(&mut self, step: &Step) {
-        for (slot, _) in &step.admitted {
+        for Admission { slot, .. } in &step.admitted {
             self.slots[slot.index()].pages.clear();
         }
         for &PageGrant { slot, index, page } in &step.pages {
@@ -46,7 +46,7 @@ impl Batch {
                 Input::Given(tokens) => self.tokens.extend(tokens),
                 Input::LastSampled => self.tokens.push(self.slots[feed.slot.index()].last_sampled),
             }
-            if feed.sample {
+            if feed.sample == Sample::Next {
                 self.sampled_rows.push(self.tokens.len() - 1);
                 self.sampling.push((feed.slot, feed.end()));
             }
@@ -59,7 +59,7 @@ impl Batch {
             start: feed.start as usize,
             tokens: feed.tokens(),
             pages: &self.slots[feed.slot.index()].pages,
-            samples: feed.sample,
+            samples: feed.sample == Sample::Next,
         })
     }
 

@@ -17,7 +17,8 @@ use rankwise_kernels::cpu::{
 use self::batch::Batch;
 use self::machine::Seat;
 use super::{
-    Activation, Attention, Backend, BackendError, Forward, Geometry, Limits, LinearWeights, Norm, Result, Step,
+    Activation, Attention, Backend, BackendError, Forward, Geometry, Groups, Limits, LinearWeights, Norm, Outcome,
+    Result, Step,
 };
 use crate::comm::{HostComm, RedOp};
 use crate::sampling::{HostSampler, Sampled};
@@ -49,20 +50,20 @@ impl CpuBackend {
     ///
     /// Without `threads`, it takes its part of the cores that its affinity mask and its cgroup's quota allow.
     /// `RANKWISE_CPU_KERNELS` can force the `avx2` or the `portable` kernels.
-    pub fn new(geometry: Geometry, limits: Limits, comm: HostComm, threads: Option<usize>) -> Result<Self> {
+    pub fn new(geometry: Geometry, limits: Limits, groups: Groups, threads: Option<usize>) -> Result<Self> {
         let set = KernelSet::from_env().map_err(|error| BackendError::Unsupported(error.to_string()))?;
-        Self::with_kernels(geometry, limits, comm, threads, set)
+        Self::with_kernels(geometry, limits, groups, threads, set)
     }
 
     /// Like [`new`](Self::new), with the kernels of one instruction set.
     pub fn with_kernels(
         geometry: Geometry,
         limits: Limits,
-        comm: HostComm,
+        groups: Groups,
         threads: Option<usize>,
         set: KernelSet,
     ) -> Result<Self> {
-        let seat = Seat::current();
+        let (seat, comm) = (Seat::current(), groups.tensor);
         let group = comm.all_gather(&seat)?;
         let cpu = Cpu::new(set, geometry.dtype, threads.unwrap_or_else(|| seat.threads(&group)));
         tracing::debug!("running {set} kernels on {} threads", cpu.pool().threads());
@@ -113,6 +114,31 @@ impl Backend for CpuBackend {
 
     const PAGE_TOKENS: usize = kernels::PAGE_TOKENS;
 
+    fn sibling(&self, _: Geometry, _: Limits) -> Result<Self> {
+        todo!()
+    }
+    fn constrain(&mut self, _: &[crate::sampling::Mask]) -> Result<()> {
+        todo!()
+    }
+    fn encode(&mut self, _: &super::Patches<'_>, _: &Forward<'_, Self>) -> Result<Vec<f32>> {
+        todo!()
+    }
+    fn receive(&mut self, _: &Norm<Vec<f32>>) -> Result<()> {
+        todo!()
+    }
+    fn embed_patches(&mut self, _: &Matrix, _: &Vec<f32>, _: &Norm<Vec<f32>>) -> Result<()> {
+        todo!()
+    }
+    fn observe(&mut self, _: u32) -> Result<()> {
+        Ok(())
+    }
+    fn send(&mut self) -> Result<()> {
+        todo!()
+    }
+    fn project_features(&mut self, _: &Matrix) -> Result<()> {
+        todo!()
+    }
+
     fn spare_memory(&mut self) -> Result<u64> {
         // Every rank reads the accounts after all have stopped allocating, and before any starts again.
         self.comm.sync(false)?;
@@ -127,6 +153,7 @@ impl Backend for CpuBackend {
         let gated = match weights.activation {
             Activation::Identity => false,
             Activation::GatedSilu => true,
+            Activation::GeluTanh => todo!(),
         };
         let source = MatrixSource { rows: &rows, bias: weights.bias.as_deref(), gated };
         self.cpu.pack(&source).map_err(|source| BackendError::HostMemory { what: "the weights", source })
@@ -145,7 +172,7 @@ impl Backend for CpuBackend {
     }
 
     fn submit(&mut self, step: &Step, forward: &Forward<'_, Self>) -> Result<()> {
-        for (slot, sampling) in &step.admitted {
+        for super::Admission { slot, sampling, .. } in &step.admitted {
             self.sampler.admit(*slot, sampling);
         }
         self.batch.begin(step);
@@ -157,8 +184,11 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Vec<Sampled>> {
-        Ok(self.finished.pop_front().expect("a step is submitted before it is collected"))
+    fn collect(&mut self) -> Result<Outcome> {
+        Ok(Outcome {
+            sampled: self.finished.pop_front().expect("a step is submitted before it is collected"),
+            observations: Vec::new(),
+        })
     }
 
     fn embed(&mut self, table: &Matrix, norm: &Norm<Vec<f32>>) -> Result<()> {

@@ -5,7 +5,7 @@ use std::thread;
 use serde_json::json;
 
 use super::*;
-use crate::backend::{Feed, Input, PageGrant};
+use crate::backend::{Admission, Feed, Input, PageGrant, Sample};
 use crate::model::{Decoder, ModelConfig, Shard, Weights};
 use crate::sampling::{SamplingParams, SequenceSampling};
 use crate::{DType, Page, Slot, Token};
@@ -13,7 +13,7 @@ use crate::{DType, Page, Slot, Token};
 const DTYPES: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];
 const PROMPT: usize = 140;
 const PAGES_EACH: u32 = 10;
-const LIMITS: Limits = Limits { max_seqs: 3, max_step_tokens: 256, max_len: 160 };
+const LIMITS: Limits = Limits { max_seqs: 3, max_step_tokens: 256, max_picks: 64, max_len: 160 };
 
 fn config() -> ModelConfig {
     let folder = tempfile::tempdir().unwrap();
@@ -36,7 +36,8 @@ impl Rank {
         let config = config();
         let shard = Shard::new(&config, comm.rank(), comm.n_ranks()).unwrap();
         let geometry = shard.geometry(&config, dtype);
-        let mut backend = CpuBackend::with_kernels(geometry, LIMITS, comm, Some(threads), set).unwrap();
+        let mut backend =
+            CpuBackend::with_kernels(geometry, LIMITS, Groups::tensor_only(comm), Some(threads), set).unwrap();
         let decoder = Decoder::load(&mut backend, &config, &Weights::random(&config, DType::Bf16), &shard).unwrap();
         backend.allocate_pages(LIMITS.max_seqs * PAGES_EACH as usize).unwrap();
         Self { backend, decoder }
@@ -47,20 +48,25 @@ impl Rank {
         let mut step = Step { feeds, ..Step::default() };
         for slot in step.feeds.iter().filter(|feed| feed.start == 0).map(|feed| feed.slot) {
             let params = SamplingParams { temperature: 0.0, ..SamplingParams::default() };
-            step.admitted
-                .push((slot, SequenceSampling { params, stop_tokens: vec![], prompt_len: 0, history: vec![] }));
+            step.admitted.push(Admission {
+                slot,
+                sampling: SequenceSampling { params, stop_tokens: vec![], prompt_len: 0, history: vec![] },
+                adapter: None,
+            });
             let page = |index| Page(index * LIMITS.max_seqs as u32 + slot.0);
             step.pages.extend((0..PAGES_EACH).map(|index| PageGrant { slot, index, page: page(index) }));
         }
         self.backend.submit(&step, &|backend| self.decoder.forward(backend)).unwrap();
-        let Sampled::Token(token, _) = self.backend.collect().unwrap().pop()? else { panic!("sampling failed") };
+        let Sampled::Token(token, _) = self.backend.collect().unwrap().sampled.pop()? else {
+            panic!("sampling failed")
+        };
         Some((self.backend.logits.rchunks(self.backend.geometry.vocab.len()).next()?.to_vec(), token))
     }
 
     /// The logits after the prompt and after the token that follows it, each fed alone.
     fn plain_run(&mut self) -> [Vec<f32>; 2] {
         let (first, token) = self.step(vec![prompt(0, 0, PROMPT, true)]).unwrap();
-        let next = Feed { slot: Slot(0), start: PROMPT as u32, input: Input::Given(vec![token]), sample: true };
+        let next = Feed::new(Slot(0), PROMPT as u32, Input::Given(vec![token]), Sample::Next);
         [first, self.step(vec![next]).unwrap().0]
     }
 
@@ -70,14 +76,14 @@ impl Rank {
         self.step(vec![prompt(0, 0, 30, true), prompt(2, 1, 36, false), prompt(1, 0, 5, true)]);
         let last = vec![prompt(0, 30, 3, false), prompt(1, 5, 20, true), prompt(2, 37, PROMPT - 37, true)];
         let (first, _) = self.step(last).unwrap();
-        let next = Feed { slot: Slot(2), start: PROMPT as u32, input: Input::LastSampled, sample: true };
+        let next = Feed::new(Slot(2), PROMPT as u32, Input::LastSampled, Sample::Next);
         [first, self.step(vec![prompt(1, 25, 1, true), next, prompt(0, 33, 9, false)]).unwrap().0]
     }
 }
 
 fn prompt(slot: u32, start: usize, len: usize, sample: bool) -> Feed {
     let tokens = (start..start + len).map(|position| Token((position * position * 7 + 3) as u32 % 401)).collect();
-    Feed { slot: Slot(slot), start: start as u32, input: Input::Given(tokens), sample }
+    Feed::new(Slot(slot), start as u32, Input::Given(tokens), if sample { Sample::Next } else { Sample::Nothing })
 }
 
 /// Each rank's result, in rank order.

@@ -4,7 +4,7 @@ use rankwise_kernels::cuda::DevicePtr;
 use rankwise_kernels::decoder::{AttentionWork, DecodePart, NONE, QueryTile, TokenRow};
 
 use super::sampler::SampleRow;
-use crate::backend::{Feed, Input, Limits, Step};
+use crate::backend::{Feed, Input, Limits, Sample, Step};
 
 const PADDING_TOKEN: TokenRow = TokenRow { token: 0, slot: NONE, position: 0 };
 const PADDING_SAMPLE: SampleRow = SampleRow { slot: NONE, position: 0, outcome: 0 };
@@ -89,8 +89,11 @@ impl Layout {
     /// The shape and words of `step`. Its feeds that sample get outcomes numbered from `first_outcome`.
     pub fn encode(&self, step: &Step, first_outcome: usize) -> (Shape, Vec<u32>) {
         let mut outcomes = first_outcome as u32..;
-        let mut feeds: Vec<(&Feed, Option<u32>)> =
-            step.feeds.iter().map(|feed| (feed, feed.sample.then(|| outcomes.next()).flatten())).collect();
+        let mut feeds: Vec<(&Feed, Option<u32>)> = step
+            .feeds
+            .iter()
+            .map(|feed| (feed, (feed.sample == Sample::Next).then(|| outcomes.next()).flatten()))
+            .collect();
         feeds.sort_by_key(|(feed, _)| feed.tokens() > 1);
         let decodes = feeds.partition_point(|(feed, _)| feed.tokens() == 1);
         let only_decodes = decodes == feeds.len();

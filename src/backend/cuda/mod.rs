@@ -24,9 +24,11 @@ pub use self::pass::CudaLinear;
 use self::pass::Pass;
 pub use self::sampler::{DeviceSampler, SampleRow, SamplerPlan};
 use self::upload::Uploader;
-use super::{Attention, Backend, BackendError, Forward, Geometry, Limits, LinearWeights, Norm, Result, Step};
+use super::{
+    Attention, Backend, BackendError, Forward, Geometry, Groups, Limits, LinearWeights, Norm, Outcome, Result, Sample,
+    Step,
+};
 use crate::comm::HostComm;
-use crate::sampling::Sampled;
 
 /// The device runs one step while the next waits in its stream.
 const STEPS_IN_FLIGHT: usize = 2;
@@ -66,7 +68,8 @@ pub struct CudaBackend {
 
 impl CudaBackend {
     /// Opens GPU `ordinal` for a shard, on this thread, taking at most `utilization` of its memory. *Collective.*
-    pub fn new(geometry: Geometry, limits: Limits, comm: HostComm, ordinal: usize, utilization: f64) -> Result<Self> {
+    pub fn new(geometry: Geometry, limits: Limits, groups: Groups, ordinal: usize, utilization: f64) -> Result<Self> {
+        let comm = groups.tensor;
         let device = Device::open(ordinal)?;
         tracing::info!("GPU {ordinal}: {}", device.name()?);
         let memory = MemoryShare::new(&comm, &device, utilization)?;
@@ -133,6 +136,31 @@ impl Backend for CudaBackend {
     const PAGE_TOKENS: usize = PAGE_TOKENS;
     const STEPS_IN_FLIGHT: usize = STEPS_IN_FLIGHT;
 
+    fn sibling(&self, _: Geometry, _: Limits) -> Result<Self> {
+        todo!()
+    }
+    fn constrain(&mut self, _: &[crate::sampling::Mask]) -> Result<()> {
+        todo!()
+    }
+    fn encode(&mut self, _: &super::Patches<'_>, _: &Forward<'_, Self>) -> Result<Vec<f32>> {
+        todo!()
+    }
+    fn receive(&mut self, _: &Norm<Buffer<f32>>) -> Result<()> {
+        todo!()
+    }
+    fn embed_patches(&mut self, _: &CudaLinear, _: &Buffer<f32>, _: &Norm<Buffer<f32>>) -> Result<()> {
+        todo!()
+    }
+    fn observe(&mut self, _: u32) -> Result<()> {
+        Ok(())
+    }
+    fn send(&mut self) -> Result<()> {
+        todo!()
+    }
+    fn project_features(&mut self, _: &CudaLinear) -> Result<()> {
+        todo!()
+    }
+
     fn spare_memory(&mut self) -> Result<u64> {
         self.memory.spare(&self.comm, self.stream.device())
     }
@@ -170,10 +198,10 @@ impl Backend for CudaBackend {
 
     fn submit(&mut self, step: &Step, forward: &Forward<'_, Self>) -> Result<()> {
         self.comm.check()?;
-        for (slot, sampling) in &step.admitted {
+        for super::Admission { slot, sampling, .. } in &step.admitted {
             self.sampler.admit(&self.stream, *slot, sampling)?;
         }
-        let sampling = || step.feeds.iter().filter(|feed| feed.sample).map(|feed| feed.slot);
+        let sampling = || step.feeds.iter().filter(|feed| feed.sample == Sample::Next).map(|feed| feed.slot);
         let plan = self.sampler.plan(sampling());
 
         let flight = &mut self.flights[self.submitted];
@@ -195,7 +223,7 @@ impl Backend for CudaBackend {
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Vec<Sampled>> {
+    fn collect(&mut self) -> Result<Outcome> {
         let flight = &self.flights[0];
         let started = Instant::now();
         while !flight.done.is_reached()? {
@@ -207,10 +235,10 @@ impl Backend for CudaBackend {
         }
         // A step whose collectives were aborted ends too, with garbage.
         self.comm.check()?;
-        let outcomes = flight.outcomes.clone().map(|index| self.sampler.outcome(index)).collect();
+        let sampled = flight.outcomes.clone().map(|index| self.sampler.outcome(index)).collect();
         self.flights.rotate_left(1);
         self.submitted -= 1;
-        Ok(outcomes)
+        Ok(Outcome { sampled, observations: Vec::new() })
     }
 
     fn embed(&mut self, table: &CudaLinear, norm: &Norm<Buffer<f32>>) -> Result<()> {

@@ -126,6 +126,7 @@ impl Pass {
     pub fn project_in(&mut self, stream: &Stream, linear: &CudaLinear) -> Result<()> {
         let output = match linear.activation {
             Activation::Identity => Output::Values(self.projected.ptr()),
+            Activation::GeluTanh => todo!(),
             Activation::GatedSilu => Output::Gated { values: self.branch.ptr(), scratch: self.projected.ptr() },
         };
         self.live.branch = self.branch.ptr();

@@ -69,6 +69,7 @@ fn fill(linear: &LinearWeights<'_>, first: usize, dtype: DType, out: &mut [u16])
 /// The stacked row that a row on the device holds.
 fn source_row(linear: &LinearWeights<'_>, row: usize) -> usize {
     match linear.activation {
+        Activation::GeluTanh => todo!(),
         Activation::Identity => row,
         Activation::GatedSilu => {
             let group = row / GATE_GROUP;

@@ -1,0 +1,1 @@
+//! The queue under races, and routing.
