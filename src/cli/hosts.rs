@@ -23,8 +23,8 @@ pub struct HostOptions {
     hostfile: Option<PathBuf>,
 
     /// Hosts with their slots, such as a:4,b:4 or gpu[01-04]
-    #[arg(long, value_name = "LIST", conflicts_with = "hostfile", help_heading = RANKS)]
-    host: Vec<String>,
+    #[arg(long, alias = "host", value_name = "LIST", conflicts_with = "hostfile", help_heading = RANKS)]
+    hosts: Vec<String>,
 
     /// Set a variable in every rank, to VALUE or else to its value here
     #[arg(short = 'x', value_name = "VAR[=VALUE]", help_heading = RANKS)]
@@ -47,14 +47,14 @@ pub struct HostOptions {
 impl HostOptions {
     /// Whether the user has named hosts.
     pub fn names_hosts(&self) -> bool {
-        self.hostfile.is_some() || !self.host.is_empty()
+        self.hostfile.is_some() || !self.hosts.is_empty()
     }
 
     /// The hosts that the user has named, or else those of the allocation, or else this one.
     pub fn hosts(&self) -> anyhow::Result<Hosts> {
         Ok(match &self.hostfile {
             Some(path) => Hosts::from_file(path).map_err(Usage::from)?,
-            None if self.names_hosts() => Hosts::from_lists(&self.host, "--host").map_err(Usage::from)?,
+            None if self.names_hosts() => Hosts::from_lists(&self.hosts, "--hosts").map_err(Usage::from)?,
             // A process that is itself a rank has been given its node, and not the allocation.
             None if Starter::detect().is_ok_and(|starter| starter.is_some()) => Hosts::local(),
             None => Hosts::of_allocation()?.unwrap_or_else(Hosts::local),

@@ -1,15 +1,19 @@
 //! The model options, and running a command on a loaded model.
 
+mod features;
+
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 
 use clap::{Args, ValueEnum};
 use rankwise::DType;
 use rankwise::model::{ModelConfig, Shard};
 use rankwise::runtime::{DeviceKind, LlmInferenceRuntime, ModelSource, ParallelExecutionConfig, RuntimeConfig};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::exit::Status;
+use self::features::FeatureOptions;
+use super::exit::{Status, Usage};
 use super::ranks::{RankOptions, Ranks};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -69,10 +73,29 @@ pub struct ModelOptions {
     random_weights: bool,
 
     #[command(flatten)]
+    features: FeatureOptions,
+
+    #[command(flatten)]
     ranks: RankOptions,
 }
 
+/// What rank 0 adds to the command line's options, for all ranks.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Amendments {
+    /// The most requests that may wait in each replica's queue.
+    pub max_queued_requests: Option<NonZeroUsize>,
+    /// The most sequences that run at once, unless the command line says.
+    pub max_num_seqs: Option<NonZeroUsize>,
+    /// More adapters by name. Those of the command line win.
+    pub lora: BTreeMap<String, String>,
+}
+
 impl ModelOptions {
+    /// The model, as the user has named it.
+    pub fn name(&self) -> &str {
+        &self.model
+    }
+
     /// Loads the model on every rank. Rank 0 runs `prepare` before that, so that its errors come at once, and
     /// `lead` after; the other ranks run `prepare_to_follow`, and serve until it is done.
     pub fn run<T>(
@@ -81,6 +104,17 @@ impl ModelOptions {
         prepare_to_follow: fn(),
         lead: impl FnOnce(&LlmInferenceRuntime, T) -> anyhow::Result<Status>,
     ) -> anyhow::Result<Status> {
+        self.run_amended(|_| prepare(), prepare_to_follow, lead)
+    }
+
+    /// Like [`Self::run`], with a `prepare` that can amend the options.
+    pub fn run_amended<T>(
+        &self,
+        prepare: impl FnOnce(&mut Amendments) -> anyhow::Result<T>,
+        prepare_to_follow: fn(),
+        lead: impl FnOnce(&LlmInferenceRuntime, T) -> anyhow::Result<Status>,
+    ) -> anyhow::Result<Status> {
+        let mut config = self.config()?;
         // With the config at hand, too many ranks are refused before any is started.
         if let (Some(ranks @ 1..), Ok(config)) = (self.ranks.n_ranks(), ModelConfig::from_folder(self.model.as_ref())) {
             Shard::new(&config, 0, ranks)?;
@@ -95,9 +129,17 @@ impl ModelOptions {
             if !leads {
                 prepare_to_follow();
             }
-            let prepared = leads.then(prepare).transpose()?;
+            let mut amendments = Amendments::default();
+            let prepared = leads.then(|| prepare(&mut amendments)).transpose()?;
+            if let Some(job) = &parallel.job {
+                job.comm.broadcast(&mut amendments, 0)?;
+            }
+            config.max_queued_requests = amendments.max_queued_requests;
+            config.max_num_seqs = config.max_num_seqs.or(amendments.max_num_seqs);
+            config.lora = amendments.lora.into_iter().chain(config.lora).collect();
+            config.parallel = ParallelExecutionConfig { comm_timeout: self.ranks.timeout(), ..parallel };
             let source = if self.random_weights { ModelSource::RandomWeights } else { ModelSource::Checkpoint };
-            let runtime = LlmInferenceRuntime::load(source(&self.model), self.config(parallel))?;
+            let runtime = LlmInferenceRuntime::load(source(&self.model), config)?;
             drop(starting);
             let status = prepared.map_or(Ok(Status::SUCCESS), |prepared| lead(&runtime, prepared));
             // A rank's failure explains whatever `lead` met.
@@ -107,17 +149,17 @@ impl ModelOptions {
     }
 
     /// The options that change answers by more than rounding between devices and plans does, by name.
-    pub fn options_that_shape_results(&self) -> [(String, Value); 3] {
-        [
+    pub fn options_that_shape_results(&self) -> Vec<(String, Value)> {
+        let always = [
             ("dtype", json!(self.dtype)),
             ("max_model_len", json!(self.max_model_len)),
             ("random_weights", json!(self.random_weights)),
-        ]
-        .map(|(name, value)| (name.into(), value))
+        ];
+        always.into_iter().chain(self.features.that_shape_results()).map(|(name, value)| (name.into(), value)).collect()
     }
 
-    fn config(&self, parallel: ParallelExecutionConfig) -> RuntimeConfig {
-        RuntimeConfig {
+    fn config(&self) -> Result<RuntimeConfig, Usage> {
+        Ok(RuntimeConfig {
             device: match self.device {
                 DeviceChoice::Auto => None,
                 DeviceChoice::Cpu => Some(DeviceKind::Cpu),
@@ -134,9 +176,8 @@ impl ModelOptions {
             max_num_seqs: self.max_num_seqs,
             max_num_batched_tokens: self.max_num_batched_tokens,
             gpu_memory_utilization: self.gpu_memory_utilization,
-            parallel: ParallelExecutionConfig { comm_timeout: self.ranks.timeout(), ..parallel },
-            ..RuntimeConfig::default()
-        }
+            ..self.features.config()?
+        })
     }
 }
 

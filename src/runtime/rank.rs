@@ -16,6 +16,7 @@ use crate::scheduler::{Capacity, Model, Terms};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Command {
     Step(Step),
+    Constrain(Vec<Mask>),
     WarmUp,
     Stop,
 }
@@ -87,6 +88,7 @@ impl<B: Backend> LlmRankRuntime<B> {
             self.execute(&command)?;
             match command {
                 Command::Stop => return Ok(()),
+                Command::Step(Step { masked: true, .. }) => {}
                 _ if self.is_full() => drop(self.collect()?),
                 _ => {}
             }
@@ -107,6 +109,7 @@ impl<B: Backend> LlmRankRuntime<B> {
                 self.backend.submit(step, &forward)?;
                 self.in_flight += 1;
             }
+            Command::Constrain(masks) => self.backend.constrain(masks)?,
             Command::WarmUp => self.backend.warm_up(&forward)?,
             Command::Stop => {
                 while self.in_flight > 0 {
@@ -130,8 +133,8 @@ impl<B: Backend> Replica for LlmRankRuntime<B> {
     fn submit(&mut self, _: Model, step: Step) -> Result<(), RuntimeError> {
         self.announce(Command::Step(step))
     }
-    fn constrain(&mut self, _: Vec<Mask>) -> Result<(), RuntimeError> {
-        todo!()
+    fn constrain(&mut self, masks: Vec<Mask>) -> Result<(), RuntimeError> {
+        self.announce(Command::Constrain(masks))
     }
     fn collect(&mut self) -> Result<Outcome, RuntimeError> {
         self.in_flight -= 1;
