@@ -6,6 +6,7 @@ use super::error::Result;
 use super::generation::GenerationDefaults;
 use super::rope::{self, MAX_CONTEXT};
 use super::settings::Settings;
+use super::vision::VisionConfig;
 use crate::DType;
 use crate::backend::Rope;
 
@@ -118,6 +119,8 @@ pub struct ModelConfig {
     pub dtype: Option<DType>,
     /// The end tokens, and the sampling that the model's authors suggest.
     pub generation: GenerationDefaults,
+    /// How it reads images, if it does.
+    pub vision: Option<VisionConfig>,
 }
 
 impl ModelConfig {
@@ -168,6 +171,7 @@ impl ModelConfig {
             context_len,
             dtype: read_dtype(&json)?,
             generation: GenerationDefaults::read(folder, &json, architecture, vocab)?,
+            vision: None,
         })
     }
 }

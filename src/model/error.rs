@@ -32,7 +32,7 @@ pub enum ModelError {
         /// The cause and the cure.
         problem: String,
     },
-    /// There are more tensor-parallel ranks than the model has parts.
+    /// There are more tensor-parallel ranks, or more stages, than the model has parts.
     #[error("cannot split this model's {parts} over {ranks} ranks; use at most {limit}")]
     TooManyRanks {
         /// The ranks asked for.
@@ -41,6 +41,14 @@ pub enum ModelError {
         limit: usize,
         /// What runs out, such as `9 query heads`.
         parts: String,
+    },
+    /// A LoRA adapter cannot be found, does not fit the model, or uses something that is not supported.
+    #[error("cannot load the adapter {name:?}: {cause}")]
+    Adapter {
+        /// The name that it was given.
+        name: String,
+        /// What is wrong with it.
+        cause: Box<dyn std::error::Error + Send + Sync>,
     },
     /// The device did not take the weights.
     #[error(transparent)]

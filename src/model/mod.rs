@@ -1,7 +1,9 @@
 //! Models: what a folder describes, the weights it holds, each rank's share of them, and the forward pass.
 
 pub mod hub;
+pub mod vision;
 
+mod adapters;
 mod checkpoint;
 mod config;
 mod decoder;
@@ -15,6 +17,7 @@ mod settings;
 mod shard;
 mod weights;
 
+pub use adapters::Adapters;
 pub use config::{Architecture, ModelConfig};
 pub use decoder::Decoder;
 pub use error::ModelError;

@@ -1,4 +1,4 @@
-//! Tensor parallelism: which heads, MLP columns and tokens each rank holds.
+//! Which layers each rank holds, and which of their heads, MLP columns and tokens.
 
 use std::ops::Range;
 
@@ -16,11 +16,13 @@ const SMALLEST_TILE: usize = 8;
 /// A split balances if no rank has over 1 part in this many more than an even share.
 const SLACK: usize = 16;
 
-/// One rank's part of every layer. No range is empty.
+/// One rank's part of each layer of its stage. No range is empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shard {
     /// The rank, within its tensor group.
     pub rank: usize,
+    /// Its stage's layers. The first stage also holds the embedding table, and the last the output head.
+    pub layers: Range<usize>,
     /// Its query heads.
     pub query_heads: Range<usize>,
     /// The KV heads that those read. A neighbouring rank may hold the first or the last as well.
@@ -32,7 +34,7 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// The part that `rank` holds when `ranks` share the model.
+    /// The part that `rank` holds when `ranks` share every layer.
     ///
     /// # Panics
     /// If `rank` is not below `ranks`.
@@ -51,11 +53,27 @@ impl Shard {
         let whole_tiles = TILES.into_iter().filter(|&tile| config.mlp.is_multiple_of(tile));
         Ok(Self {
             rank,
+            layers: 0..config.layers,
             kv_heads: query_heads.start / group..query_heads.end.div_ceil(group),
             query_heads,
             mlp: balanced_share(config.mlp, whole_tiles, rank, ranks),
             vocab: balanced_share(config.vocab, TILES, rank, ranks),
         })
+    }
+
+    /// The same part of only the layers of one stage of a pipeline. Stages are as even in bytes as whole layers allow.
+    ///
+    /// # Panics
+    /// If `stage` is not below `stages`.
+    pub fn in_stage(self, config: &ModelConfig, stage: usize, stages: usize) -> Result<Self, ModelError> {
+        assert!(stage < stages);
+        if stages > config.layers {
+            let parts = format!("{} layers", config.layers);
+            return Err(ModelError::TooManyRanks { ranks: stages, limit: config.layers, parts });
+        }
+        let counts = layer_counts(config, stages);
+        let start = counts[..stage].iter().sum();
+        Ok(Self { layers: start..start + counts[stage], ..self })
     }
 
     /// The sizes to build this rank's backend for.
@@ -65,7 +83,7 @@ impl Shard {
         Geometry {
             role: Role::Decoder,
             dtype,
-            layers: config.layers,
+            layers: self.layers.len(),
             hidden: config.hidden,
             head_dim: config.head_dim,
             query_groups: self.kv_heads.clone().map(readers).collect(),
@@ -74,6 +92,19 @@ impl Shard {
             rope: config.rope.clone(),
         }
     }
+}
+
+/// How many layers each stage holds: one, and then each further layer goes to the first of the lightest stages.
+fn layer_counts(config: &ModelConfig, stages: usize) -> Vec<usize> {
+    // In rows of `hidden` values.
+    let layer = 2 * (config.query_heads + config.kv_heads) * config.head_dim + 3 * config.mlp;
+    let ends = |stage| config.vocab * (usize::from(stage == 0) + usize::from(stage + 1 == stages));
+    let mut counts = vec![1; stages];
+    for _ in stages..config.layers {
+        let lightest = (0..stages).min_by_key(|&stage| counts[stage] * layer + ends(stage));
+        counts[lightest.expect("there is a stage")] += 1;
+    }
+    counts
 }
 
 /// A rank's share of `0..len`, in the first of `tiles` that balances.

@@ -1,14 +1,16 @@
 //! A model's tensors on the host, from a checkpoint or made up.
 
 use std::path::Path;
+use std::sync::Arc;
 
+use super::adapters::Adapters;
 use super::checkpoint::Checkpoint;
 use super::config::ModelConfig;
 use super::error::Result;
 use super::random::RandomPool;
 use super::shard::Shard;
-use crate::DType;
 use crate::backend::WeightView;
+use crate::{DType, Token};
 
 const EMBEDDINGS: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
@@ -16,7 +18,8 @@ const HEAD: &str = "lm_head.weight";
 /// A model's tensors, by their names in a Hugging Face checkpoint. Ranks in one process can share it, and it can be
 /// dropped once they have loaded.
 pub struct Weights {
-    source: Source,
+    source: Arc<Source>,
+    pub(super) adapters: Adapters,
     table: &'static str,
     /// `None` if the table serves as the output head.
     head: Option<&'static str>,
@@ -33,7 +36,8 @@ impl Weights {
     pub fn open(folder: &Path, config: &ModelConfig) -> Result<Self> {
         let checkpoint = Checkpoint::open(folder)?;
         let (table, head) = find_table_and_head(&checkpoint, config)?;
-        let weights = Self { source: Source::Checkpoint(checkpoint), table, head };
+        let weights =
+            Self { source: Source::Checkpoint(checkpoint).into(), adapters: Adapters::default(), table, head };
         // Measuring the whole model looks up every tensor.
         Shard::new(config, 0, 1)?.weight_bytes(config, &weights, DType::F32)?;
         Ok(weights)
@@ -43,7 +47,30 @@ impl Weights {
     /// will run in, they load without conversion.
     pub fn random(config: &ModelConfig, dtype: DType) -> Self {
         let head = (!config.tied_embeddings).then_some(HEAD);
-        Self { source: Source::Random(RandomPool::new(config, dtype)), table: EMBEDDINGS, head }
+        let source = Source::Random(RandomPool::new(config, dtype)).into();
+        Self { source, adapters: Adapters::default(), table: EMBEDDINGS, head }
+    }
+
+    /// The same tensors, which now load with these adapters' deltas.
+    pub fn adapted(&self, adapters: &Adapters) -> Self {
+        Self { source: self.source.clone(), adapters: adapters.clone(), ..*self }
+    }
+
+    /// The whole embedding table, as it is stored: a row for each token.
+    pub fn embedding_table(&self, config: &ModelConfig) -> Result<WeightView<'_>> {
+        self.matrix(self.table, [config.vocab, config.hidden])
+    }
+
+    /// The embeddings of these tokens, row by row.
+    ///
+    /// # Panics
+    /// If one is not in the vocabulary.
+    pub fn embeddings(&self, config: &ModelConfig, tokens: &[Token]) -> Result<Vec<f32>> {
+        let (table, mut rows) = (self.embedding_table(config)?, vec![0.0; tokens.len() * config.hidden]);
+        for (token, row) in tokens.iter().zip(rows.chunks_mut(config.hidden)) {
+            table.dtype().decode(table.row(token.0 as usize), row);
+        }
+        Ok(rows)
     }
 
     /// The embedding table, and the output head unless it is the same matrix.
@@ -53,21 +80,21 @@ impl Weights {
     }
 
     pub(super) fn matrix(&self, name: &str, shape: [usize; 2]) -> Result<WeightView<'_>> {
-        match &self.source {
+        match &*self.source {
             Source::Checkpoint(checkpoint) => checkpoint.view(name, &shape),
             Source::Random(pool) => Ok(pool.view(name, shape)),
         }
     }
 
     pub(super) fn bias(&self, name: &str, len: usize) -> Result<Vec<f32>> {
-        match &self.source {
+        match &*self.source {
             Source::Checkpoint(checkpoint) => Ok(checkpoint.view(name, &[len])?.to_f32()),
             Source::Random(pool) => Ok(pool.view(name, [1, len]).to_f32()),
         }
     }
 
     pub(super) fn norm(&self, name: &str, len: usize) -> Result<Vec<f32>> {
-        match &self.source {
+        match &*self.source {
             Source::Checkpoint(_) => self.bias(name, len),
             Source::Random(_) => Ok(vec![1.0; len]),
         }
