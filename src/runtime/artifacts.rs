@@ -55,6 +55,10 @@ impl ModelArtifacts {
         &self.folder
     }
 
+    pub(super) fn has_random_weights(&self) -> bool {
+        self.checkpoint.is_none()
+    }
+
     pub(super) fn weights(&self, dtype: DType) -> Arc<Weights> {
         self.checkpoint.clone().unwrap_or_else(|| Arc::new(Weights::random(&self.config, dtype)))
     }
