@@ -35,7 +35,7 @@ use std::time::Duration;
 
 pub use self::answer::{Event, HiddenStates, Response};
 pub use self::artifacts::{ModelArtifacts, ModelSource};
-pub use self::config::{DeviceKind, ParallelExecutionConfig, RuntimeConfig};
+pub use self::config::*;
 use self::coordinator::RuntimeCoordinator;
 pub use self::error::{RequestError, RuntimeError};
 use self::front::Job;
