@@ -8,8 +8,8 @@ use super::TextError;
 /// A conversation for the model to continue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Chat {
-    /// OpenAI messages: each has a `role`, and a `content` that is a string or a list of text parts. An
-    /// assistant's may be null.
+    /// OpenAI messages: each has a `role`, and a `content` that is a string or a list of parts. An assistant's
+    /// may be null. A part is `{"type": "text", "text": …}`, or `{"type": "image"}` for the request's next image.
     pub messages: Vec<Value>,
     /// OpenAI tool definitions.
     pub tools: Vec<Value>,
@@ -32,7 +32,7 @@ impl Chat {
     }
 
     /// The variables that a template sees.
-    pub(super) fn variables(&self) -> Result<Map<String, Value>, TextError> {
+    pub(super) fn variables(&self, content: Content) -> Result<Map<String, Value>, TextError> {
         if self.messages.is_empty() {
             return Err(TextError::InvalidChat("`messages` is empty".into()));
         }
@@ -40,7 +40,8 @@ impl Chat {
             return Err(TextError::InvalidChat("`chat_template_kwargs` can't set `messages`".into()));
         }
         let messages = self.messages.iter().enumerate().map(|(index, message)| {
-            for_template(message).map_err(|reason| TextError::InvalidChat(format!("messages[{index}] {reason}")))
+            for_template(message, content)
+                .map_err(|reason| TextError::InvalidChat(format!("messages[{index}] {reason}")))
         });
         let mut variables = Map::from_iter([
             ("messages".into(), messages.collect::<Result<Value, _>>()?),
@@ -53,24 +54,40 @@ impl Chat {
     }
 }
 
-/// Templates take `content` as one string, `tool_calls` only when there are some, and their arguments as objects.
-fn for_template(message: &Value) -> Result<Value, String> {
+/// The shape in which a template takes a message's content.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Content {
+    String,
+    Parts,
+    Either,
+}
+
+/// Templates take `tool_calls` only when there are some, and their arguments as objects. They know neither OpenAI's
+/// newer name for the system role nor vLLM's for `reasoning_content`.
+fn for_template(message: &Value, shape: Content) -> Result<Value, String> {
     let mut fields =
         message.as_object().filter(|_| message["role"].is_string()).ok_or("must be an object with a `role`")?.clone();
     let content = match &message["content"] {
         // Only a reply can lack text, as one that calls tools does.
-        Value::Null if message["role"] == "assistant" => String::new(),
+        Value::Null if message["role"] == "assistant" => shape.of_text(""),
         Value::Null => return Err("has no `content`".into()),
-        Value::String(text) => text.clone(),
-        Value::Array(parts) => parts.iter().map(part_text).collect::<Result<Vec<_>, _>>()?.join("\n"),
+        Value::String(text) => shape.of_text(text),
+        Value::Array(parts) => shape.of_parts(parts)?,
         _ => return Err("has a `content` that is not a string, null or a list of parts".into()),
     };
-    fields.insert("content".into(), content.into());
+    fields.insert("content".into(), content);
+    if message["role"] == "developer" {
+        fields.insert("role".into(), "system".into());
+    }
+    if message["reasoning"].is_string() && message["reasoning_content"].is_null() {
+        fields.insert("reasoning_content".into(), message["reasoning"].clone());
+    }
     match fields.get_mut("tool_calls") {
         Some(Value::Array(calls)) if !calls.is_empty() => {
             for arguments in calls.iter_mut().filter_map(|call| call.pointer_mut("/function/arguments")) {
                 // Arguments that aren't JSON stay as the model wrote them.
-                if let Some(Ok(parsed)) = arguments.as_str().map(serde_json::from_str) {
+                let json = arguments.as_str().map(|json| if json.is_empty() { "{}" } else { json });
+                if let Some(Ok(parsed)) = json.map(serde_json::from_str) {
                     *arguments = parsed;
                 }
             }
@@ -81,10 +98,21 @@ fn for_template(message: &Value) -> Result<Value, String> {
     Ok(fields.into())
 }
 
-fn part_text(part: &Value) -> Result<&str, String> {
-    match part["type"].as_str() {
-        Some("text") => part["text"].as_str().ok_or_else(|| "has a text part without a `text` string".into()),
-        Some(kind) => Err(format!("has a content part of type {kind:?}, but this model takes only text")),
-        None => Err("has a content part without a `type`".into()),
+impl Content {
+    fn of_text(self, text: &str) -> Value {
+        if self == Self::Parts { json!([{"type": "text", "text": text}]) } else { text.into() }
+    }
+
+    fn of_parts(self, parts: &[Value]) -> Result<Value, String> {
+        let mut texts = Vec::new();
+        for part in parts {
+            match part["type"].as_str().ok_or("has a content part without a `type`")? {
+                "text" => texts.push(part["text"].as_str().ok_or("has a text part without a `text` string")?),
+                "image" if self != Self::String => {}
+                "image" => return Err("has an image, but this model takes only text".into()),
+                kind => return Err(format!("has a content part of type {kind:?}, which this model doesn't take")),
+            }
+        }
+        Ok(if self == Self::String || parts.is_empty() { self.of_text(&texts.join("\n")) } else { parts.into() })
     }
 }

@@ -52,6 +52,12 @@ impl Detokenizer {
         self
     }
 
+    /// Whether the text shows special tokens. By default it doesn't.
+    pub fn with_special_tokens(mut self, shown: bool) -> Self {
+        self.decoder.shows_special = shown;
+        self
+    }
+
     /// Adds the answer's next token.
     pub fn push(&mut self, token: Token) -> Piece<'_> {
         self.text.drain(..self.returned);

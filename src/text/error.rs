@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-/// A tokenizer that can't be loaded, or a prompt that can't be turned into tokens.
+/// A tokenizer that can't be loaded, a prompt that can't be turned into tokens, or a grammar that can't be kept.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum TextError {
     /// The model's folder lacks `tokenizer.json`.
@@ -31,6 +31,9 @@ pub enum TextError {
     /// The tokenizer has no tokens for this text.
     #[error("cannot tokenize the prompt: {0}")]
     Encode(String),
+    /// A grammar is malformed, too large, or asks for what can't be enforced.
+    #[error("cannot use this schema or grammar: {0}")]
+    Grammar(String),
 }
 
 impl TextError {

@@ -1,11 +1,14 @@
-//! Text to tokens and back: the tokenizer, chat templates, and streaming with stop strings.
+//! Text to tokens and back: the tokenizer, chat templates, streaming with stop strings, grammars, and the parts
+//! of a reply.
 
 mod chat;
 mod detokenizer;
 mod error;
 mod files;
+mod format;
 mod grammar;
 mod pieces;
+mod reply;
 mod stop;
 mod template;
 mod tojson;
@@ -19,4 +22,5 @@ pub use detokenizer::{Detokenizer, Piece};
 pub use error::TextError;
 pub use grammar::Grammar;
 pub(crate) use grammar::Grammars;
+pub use reply::{Reply, ReplyParser, ReplyPart, ToolCall};
 pub use tokenizer::Tokenizer;

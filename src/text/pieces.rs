@@ -18,20 +18,27 @@ pub(super) struct Entry {
     pub(super) bytes: Box<[u8]>,
     /// Its bytes at the start of a text, if they differ: SentencePiece drops a leading space there.
     opening: Option<Box<[u8]>>,
-    special: bool,
+    pub(super) special: bool,
 }
 
 /// The entries of a vocabulary, each made on first use so that loading doesn't pay for them.
 pub(super) struct Pieces {
     tokenizer: tokenizers::Tokenizer,
     entries: Box<[OnceLock<Option<Entry>>]>,
+    /// Tokens that count as text even where the tokenizer calls them special.
+    tags: Vec<&'static str>,
 }
 
 impl Pieces {
-    pub(super) fn new(tokenizer: &tokenizers::Tokenizer) -> Self {
+    pub(super) fn new(tokenizer: &tokenizers::Tokenizer, tags: Vec<&'static str>) -> Self {
         // Ids may have gaps, so they can outrun the count of tokens.
         let len = tokenizer.get_vocab(true).map(|(_, id)| id as usize + 1).max().unwrap_or(0);
-        Self { tokenizer: tokenizer.clone(), entries: (0..len).map(|_| OnceLock::new()).collect() }
+        Self { tokenizer: tokenizer.clone(), entries: (0..len).map(|_| OnceLock::new()).collect(), tags }
+    }
+
+    /// Whether a space that opens a text's first token is left out.
+    pub(super) fn drops_first_space(&self) -> bool {
+        self.spell("\u{2581}a".into()).is_some_and(|(_, opening)| opening.is_some())
     }
 
     /// The entry of `token`, or `None` for an id that the tokenizer lacks.
@@ -46,8 +53,9 @@ impl Pieces {
 
     fn entry(&self, Token(id): Token) -> Option<Entry> {
         let name = self.tokenizer.id_to_token(id)?;
-        let special = self.tokenizer.decode_tokens(&[id], &DecodeOptions::default()).is_empty();
-        let (bytes, opening) = if special { (name.into_bytes(), None) } else { self.spell(name)? };
+        let is_skipped = self.tokenizer.decode_tokens(&[id], &DecodeOptions::default()).is_empty();
+        let special = is_skipped && !self.tags.contains(&&*name);
+        let (bytes, opening) = if is_skipped { (name.into_bytes(), None) } else { self.spell(name)? };
         Some(Entry { bytes: bytes.into(), opening: opening.map(|text| text.into_bytes().into()), special })
     }
 
@@ -91,6 +99,7 @@ pub(super) struct TextDecoder {
     /// The start of a character that the next token may complete: three bytes at most.
     pending: Vec<u8>,
     started: bool,
+    pub(super) shows_special: bool,
 }
 
 impl TextDecoder {
@@ -99,7 +108,7 @@ impl TextDecoder {
         // The last three tokens hold all of a character that the prompt leaves unfinished.
         let (earlier, last) = prompt.split_at(prompt.len().saturating_sub(3));
         let started = earlier.iter().rev().any(|&token| pieces.visible(token).is_some());
-        let (mut decoder, mut ignored) = (Self { pending: Vec::new(), started }, String::new());
+        let (mut decoder, mut ignored) = (Self { started, ..Self::default() }, String::new());
         for &token in last {
             decoder.push(pieces, token, &mut ignored);
         }
@@ -108,7 +117,7 @@ impl TextDecoder {
 
     /// Appends to `text` the characters that `token` completes.
     pub(super) fn push(&mut self, pieces: &Pieces, token: Token, text: &mut String) {
-        let Some(entry) = pieces.visible(token) else { return };
+        let Some(entry) = pieces.get(token).filter(|entry| self.shows_special || !entry.special) else { return };
         self.pending.extend_from_slice(entry.opening.as_ref().filter(|_| !self.started).unwrap_or(&entry.bytes));
         self.started = true;
 

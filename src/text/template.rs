@@ -5,9 +5,11 @@ use std::path::Path;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
+use super::chat::Content;
 use super::files::{TokenizerConfig, read_object, read_text};
+use super::format::ReplyFormat;
 use super::tojson::tojson;
 use super::{Chat, TextError};
 
@@ -16,7 +18,11 @@ const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
 
 /// A model's compiled templates, with its special tokens as their globals.
-pub(super) struct ChatTemplate(Environment<'static>);
+pub(super) struct ChatTemplate {
+    environment: Environment<'static>,
+    content: Content,
+    pub(super) format: ReplyFormat,
+}
 
 impl ChatTemplate {
     pub(super) fn from_folder(folder: &Path, config: &TokenizerConfig) -> Result<Self, TextError> {
@@ -28,18 +34,37 @@ impl ChatTemplate {
         let sources = sources(folder, config).map_err(|error| match error {
             TextError::File { path, reason } => TextError::BrokenTemplate(format!("{}: {reason}", path.display())),
             other => other,
-        });
-        for (name, source) in sources? {
+        })?;
+        let format = ReplyFormat::of_templates(sources.iter().map(|(_, source)| source.as_str()));
+        for (name, source) in sources {
             let source = without_generation_tags(&source.replace("\r\n", "\n"));
             environment.add_template_owned(name, source).map_err(broken)?;
         }
-        Ok(Self(environment))
+        let mut template = Self { environment, content: Content::Either, format };
+        template.content = template.content_taken();
+        Ok(template)
+    }
+
+    /// Tries both shapes of content. A template that takes only strings fails on parts, or drops or prints them.
+    fn content_taken(&self) -> Content {
+        const TEXT: &str = "SomeText";
+        const OTHER: &str = "OtherField";
+        let takes = |content: Json| {
+            let text = self.render(&Chat::new(vec![json!({"role": "user", "content": content})]));
+            text.is_ok_and(|text| text.contains(TEXT) && !text.contains(OTHER))
+        };
+        match (takes(TEXT.into()), takes(json!([{"type": "text", "text": TEXT, "other": OTHER}]))) {
+            (true, true) => Content::Either,
+            (false, true) => Content::Parts,
+            (_, false) => Content::String,
+        }
     }
 
     pub(super) fn render(&self, chat: &Chat) -> Result<String, TextError> {
-        let variables = chat.variables()?;
-        let for_tools = self.0.get_template(TOOL_USE).ok().filter(|_| !variables["tools"].is_null());
-        let template = for_tools.or_else(|| self.0.get_template(DEFAULT).ok()).ok_or(TextError::NoTemplate)?;
+        let variables = chat.variables(self.content)?;
+        let for_tools = self.environment.get_template(TOOL_USE).ok().filter(|_| !variables["tools"].is_null());
+        let template =
+            for_tools.or_else(|| self.environment.get_template(DEFAULT).ok()).ok_or(TextError::NoTemplate)?;
         template.render(Serde(variables)).map_err(|error| TextError::Render(error.to_string()))
     }
 }

@@ -24,15 +24,23 @@ fn read<T: DeserializeOwned>(path: &str) -> T {
     serde_json::from_slice(&fs::read(fixture(path)).unwrap()).unwrap()
 }
 
-fn load(kind: &str) -> Arc<Tokenizer> {
+pub(super) fn template(name: &str) -> String {
+    fs::read_to_string(fixture("templates").join(name)).unwrap()
+}
+
+pub(super) fn load(kind: &str) -> Arc<Tokenizer> {
     Arc::new(Tokenizer::from_folder(fixture(kind)).unwrap())
 }
 
-/// The Llama 3 kind, with `files` added to its folder or replacing its own.
 fn load_with(files: &[(&str, &str)]) -> Result<Tokenizer, TextError> {
+    load_kind_with("llama3", files)
+}
+
+/// A tokenizer with `files` added to its folder or replacing its own.
+pub(super) fn load_kind_with(kind: &str, files: &[(&str, &str)]) -> Result<Tokenizer, TextError> {
     let folder = tempfile::tempdir().unwrap();
     for name in ["tokenizer.json", "tokenizer_config.json"] {
-        fs::copy(fixture("llama3").join(name), folder.path().join(name)).unwrap();
+        fs::copy(fixture(kind).join(name), folder.path().join(name)).unwrap();
     }
     for (name, content) in files {
         let path = folder.path().join(name);
@@ -42,7 +50,7 @@ fn load_with(files: &[(&str, &str)]) -> Result<Tokenizer, TextError> {
     Tokenizer::from_folder(folder.path())
 }
 
-fn hello() -> Chat {
+pub(super) fn hello() -> Chat {
     Chat::from_prompt(None, "Hello")
 }
 
@@ -145,7 +153,7 @@ fn stop_strings_agree_with_a_plain_search() {
 fn templates_render_as_in_transformers() {
     for case in read::<Vec<Value>>("chats.json") {
         let name = case["template"].as_str().unwrap();
-        let source = fs::read_to_string(fixture("templates").join(name)).unwrap();
+        let source = template(name);
         let chat = Chat::deserialize(&case["chat"]).unwrap();
         let saved_on_windows = format!("\u{feff}{}", source.replace('\n', "\r\n"));
         for source in [source, saved_on_windows] {

@@ -6,15 +6,17 @@ use serde_json::Value;
 use tokenizers::EncodeOptions;
 
 use super::files::{TokenizerConfig, read_object};
+use super::format::{Reasoning, ReplyFormat};
 use super::pieces::{Pieces, TextDecoder};
 use super::template::ChatTemplate;
-use super::{Chat, TextError};
+use super::{Chat, ReplyParser, TextError};
 use crate::Token;
 
 /// Turns prompts and chats into tokens, and tokens into text. Threads share it through an `Arc`.
 pub struct Tokenizer {
     encoder: tokenizers::Tokenizer,
     pub(super) pieces: Pieces,
+    pub(super) format: ReplyFormat,
     /// A missing or broken template is an error only for those who send a chat.
     template: Result<ChatTemplate, TextError>,
 }
@@ -33,7 +35,9 @@ impl Tokenizer {
             config.complete_added_tokens(added);
         }
         let encoder = build(spec.into()).map_err(|error| TextError::file(path, error))?;
-        Ok(Self { pieces: Pieces::new(&encoder), encoder, template: ChatTemplate::from_folder(folder, &config) })
+        let template = ChatTemplate::from_folder(folder, &config);
+        let format = template.as_ref().map(|template| template.format).unwrap_or_default();
+        Ok(Self { pieces: Pieces::new(&encoder, format.tags()), encoder, format, template })
     }
 
     /// The tokens of a raw prompt, with those the tokenizer puts around any text, such as BOS.
@@ -56,9 +60,34 @@ impl Tokenizer {
         self.template.as_ref().map_err(Clone::clone)?.render(chat)
     }
 
+    /// A parser for the reply to `chat`. It looks for tool calls only if the chat has tools.
+    pub fn reply_parser(&self, chat: &Chat) -> ReplyParser {
+        ReplyParser::new(self.reasoning_after(chat), self.format.tools.filter(|_| !chat.tools.is_empty()))
+    }
+
+    /// Whether the chat template has tool calls in a format that [`ReplyParser`] reads.
+    pub fn calls_tools(&self) -> bool {
+        self.format.tools.is_some()
+    }
+
+    pub(super) fn reasoning_after(&self, chat: &Chat) -> Reasoning {
+        let prompt = self.format.reasons.then(|| self.render_chat(chat).ok()).flatten();
+        prompt.map_or(Reasoning::Absent, |prompt| Reasoning::after(&prompt))
+    }
+
     /// The text of `tokens`, without special tokens and unknown ids. Invalid UTF-8 becomes U+FFFD.
     pub fn decode(&self, tokens: &[Token]) -> String {
+        self.decode_with(tokens, false)
+    }
+
+    /// The text of `tokens`, with special tokens spelled out.
+    pub fn decode_with_special_tokens(&self, tokens: &[Token]) -> String {
+        self.decode_with(tokens, true)
+    }
+
+    fn decode_with(&self, tokens: &[Token], shows_special: bool) -> String {
         let (mut decoder, mut text) = (TextDecoder::default(), String::new());
+        decoder.shows_special = shows_special;
         for &token in tokens {
             decoder.push(&self.pieces, token, &mut text);
         }

@@ -1,0 +1,101 @@
+//! Writes a grammar, with what may come before it in a reply, as llguidance takes it.
+
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use serde_json::{Value, json};
+
+use super::Grammar;
+use crate::text::format::{CALL, CALL_END, Reasoning, THINK, THINK_END, ToolFormat};
+
+/// The white space between two pieces of JSON. It is bounded, or a sampled answer might write nothing else.
+const JSON_SPACE: &str = r"\x20|\n[\x20\t]{0,40}";
+
+/// What a grammar needs to know of the model and the prompt.
+#[derive(Clone, Copy)]
+pub(super) struct Setting {
+    pub(super) reasoning: Reasoning,
+    pub(super) tools: Option<ToolFormat>,
+    /// Whether a space that opens the first token is left out of the text, as in SentencePiece.
+    pub(super) drops_first_space: bool,
+}
+
+/// Of [`Grammar::ToolCallsOr`], only the calls.
+pub(super) fn translate(grammar: &Grammar, setting: Setting) -> Result<TopLevelGrammar, String> {
+    let mut grammars = match grammar {
+        Grammar::JsonSchema(schema) => vec![json_schema(schema)?],
+        Grammar::Regex(pattern) => vec![GrammarWithLexer::from_regex(pattern)],
+        Grammar::Choice(choices) if choices.is_empty() => return Err("the list of choices is empty".into()),
+        Grammar::Choice(choices) => {
+            let choices: Vec<_> = choices.iter().map(|choice| literal(choice)).collect();
+            vec![GrammarWithLexer::from_lark(format!("start: CHOICE\nCHOICE: {}", choices.join(" | ")))]
+        }
+        Grammar::Lark(text) => vec![GrammarWithLexer::from_lark(text.clone())],
+        Grammar::ToolCalls { tools, parallel } | Grammar::ToolCallsOr { tools, parallel, .. } => {
+            tool_calls(tools, *parallel, setting.tools)?
+        }
+    };
+    let space = match grammar {
+        _ if !setting.drops_first_space => "",
+        Grammar::JsonSchema(_) | Grammar::ToolCalls { .. } | Grammar::ToolCallsOr { .. } => r#"" "?"#,
+        // The text may have to start with a space, which must not be the one that is dropped.
+        _ => r#"" ""#,
+    };
+    let thought = r"thought /\n{1,2}/?";
+    let opening = match setting.reasoning {
+        Reasoning::Absent => space.into(),
+        Reasoning::Optional => format!("{space} ({} {thought})?", literal(THINK)),
+        Reasoning::Open => thought.into(),
+    };
+    if !opening.is_empty() {
+        grammars[0].name = Some("answer".into());
+        let rules = format!("start: {opening} @answer\nthought[lazy]: /(?s:.)*/ {}", literal(THINK_END));
+        grammars.insert(0, GrammarWithLexer::from_lark(rules));
+    }
+    Ok(TopLevelGrammar { grammars, max_tokens: None })
+}
+
+fn json_schema(schema: &Value) -> Result<GrammarWithLexer, String> {
+    let mut schema = match schema {
+        Value::Object(_) => schema.clone(),
+        Value::Bool(true) => json!({}),
+        _ => return Err("a JSON schema must be an object".into()),
+    };
+    // This replaces any options in the schema, with which llguidance would skip what it can't enforce.
+    schema["x-guidance"] = json!({"whitespace_pattern": JSON_SPACE});
+    Ok(GrammarWithLexer::from_json_schema(schema))
+}
+
+/// The rules for calls, then each tool's schema as a grammar of its own, so that its references resolve within it.
+fn tool_calls(tools: &[Value], parallel: bool, format: Option<ToolFormat>) -> Result<Vec<GrammarWithLexer>, String> {
+    let format = format.ok_or("this model's chat template has no tool calls in the Hermes or Llama 3 format")?;
+    if tools.is_empty() {
+        return Err("a tool call is required, but there are no `tools`".into());
+    }
+    let (before, key, after) = match format {
+        ToolFormat::Hermes => (format!("{CALL}\n"), "arguments", format!("\n{CALL_END}")),
+        ToolFormat::Llama3 => (String::new(), "parameters", String::new()),
+    };
+    let (mut grammars, mut calls) = (Vec::new(), Vec::new());
+    for (index, tool) in tools.iter().enumerate() {
+        let function = tool.get("function").unwrap_or(tool);
+        let name = function["name"].as_str().filter(|name| !name.is_empty());
+        let name = name.ok_or_else(|| format!("tools[{index}] has no `function.name`"))?;
+        let mut schema = match &function["parameters"] {
+            Value::Null => json!({"additionalProperties": false}),
+            schema @ Value::Object(_) => schema.clone(),
+            _ => return Err(format!("the `parameters` of tools[{index}] must be a JSON schema")),
+        };
+        schema["type"] = "object".into();
+        grammars.push(GrammarWithLexer { name: Some(format!("tool{index}")), ..json_schema(&schema)? });
+        calls.push(format!("{} @tool{index}", literal(&format!(r#"{}, "{key}": "#, literal(name)))));
+    }
+    let more = if parallel && format == ToolFormat::Hermes { r#"("\n" call)*"# } else { "" };
+    let (open, close) = (literal(&format!(r#"{before}{{"name": "#)), literal(&format!("}}{after}")));
+    let rules = format!("start: call {more}\ncall: {open} ({}) {close}", calls.join(" | "));
+    grammars.insert(0, GrammarWithLexer { name: Some("calls".into()), ..GrammarWithLexer::from_lark(rules) });
+    Ok(grammars)
+}
+
+/// Lark spells strings as JSON does.
+fn literal(text: &str) -> String {
+    json!(text).to_string()
+}
