@@ -56,18 +56,21 @@ impl Intake {
         let mut params = request.sampling.clone().resolve(&self.model.generation);
         params.logprobs = params.logprobs.or(request.prompt_logprobs.then_some(0));
         params.validate(self.model.vocab, &stop_tokens)?;
+        let chat = if let Prompt::Chat(chat) = &request.prompt { Some(chat) } else { None };
         let compile = |grammar: &Grammar| match stop_tokens.is_empty() || params.min_tokens > 0 {
             true => {
                 Err(invalid("a grammar decides where the answer ends, so it needs an end token and no `min_tokens`"))
             }
-            false => Ok(self.text()?.1.compile(grammar, &stop_tokens)?),
+            false => Ok(self.text()?.1.compile_reply(grammar, &stop_tokens, chat)?),
         };
         let constraint = request.grammar.as_ref().map(compile).transpose()?;
 
         // A reply is a text of its own; a completion continues the prompt's.
-        let context = if matches!(request.prompt, Prompt::Chat(_)) { &[] } else { &tokens[..] };
+        let context = if chat.is_some() { &[] } else { &tokens[..] };
         let detokenizer = self.tokenizer().map(|tokenizer| {
-            Detokenizer::new(tokenizer.clone(), context, &request.stop).with_min_tokens(params.min_tokens as usize)
+            Detokenizer::new(tokenizer.clone(), context, &request.stop)
+                .with_min_tokens(params.min_tokens as usize)
+                .with_special_tokens(request.keep_special_tokens)
         });
         let answer = Answer::new(&request, &tokens, detokenizer, submitted);
         let pinned =
