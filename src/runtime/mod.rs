@@ -40,6 +40,7 @@ use self::coordinator::RuntimeCoordinator;
 pub use self::error::{RequestError, RuntimeError};
 use self::front::Job;
 use self::intake::Intake;
+pub(crate) use self::openai::Fields;
 pub use self::options::{ContextCacheConfig, VisualPrunerConfig};
 pub use self::request::{Prompt, Request, SamplingOptions};
 pub use self::request_file::{RequestFile, RequestLine};
