@@ -6,6 +6,7 @@ pub mod gateway;
 pub mod model;
 pub mod runtime;
 pub mod sampling;
+pub mod server;
 pub mod text;
 
 mod ids;
