@@ -28,6 +28,9 @@ pub struct Job {
     pub max_restarts: usize,
     /// The limit on the time of all attempts together.
     pub timeout: Option<Duration>,
+    /// For a rank 0 that has clients: how long it may take after an interrupt, in place of five seconds. When another
+    /// rank fails, it then also gets two seconds to tell them.
+    pub drain: Option<Duration>,
 }
 
 /// How to reach nodes, and what programs find there.

@@ -27,7 +27,10 @@ const MAX_BANNER: usize = 1 << 20;
 pub const GREETING: &str = "rankwise-agent ";
 
 /// Ends that line. The protocol's number goes up with any change to the messages.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+
+/// How long a rank 0 that has clients may outlive a failed rank, to tell them.
+pub const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// How often each end of a remote stream shows that it is alive, when the other waits `patience` for that.
 pub fn beat_interval(patience: Duration) -> Duration {
@@ -52,6 +55,8 @@ pub struct Assignment {
     pub ranks: Range<usize>,
     /// Rank 0's standard input, output and error.
     pub leader_streams: [Stream; 3],
+    /// Whether rank 0 gets [`LAST_WORDS`] after another rank's failure.
+    pub leader_drains: bool,
     /// The ranks' soft limit on open files, where the agent has inherited the launcher's raised one.
     pub file_limit: Option<u64>,
 }

@@ -102,6 +102,14 @@ impl JobOptions {
         self.hosts.names_hosts() || self.per_node.is_some()
     }
 
+    /// The same options, for `n_ranks` ranks unless they say how many themselves.
+    pub fn implying(self, n_ranks: Option<usize>) -> Result<Self, Usage> {
+        match self.n_ranks.or(n_ranks.filter(|_| self.per_node.is_none())) {
+            Some(n_ranks) if n_ranks > MAX_RANKS => Err(Usage(format!("a job has at most {MAX_RANKS} ranks"))),
+            n_ranks => Ok(Self { n_ranks, ..self }),
+        }
+    }
+
     /// Which ranks run where. Only `--per-node gpu` needs to contact the hosts.
     pub fn lay_out(&self, may_contact: bool) -> anyhow::Result<Layout> {
         let hosts = self.hosts.hosts()?;
@@ -137,6 +145,7 @@ impl JobOptions {
             console,
             max_restarts: self.max_restarts,
             timeout: self.timeout,
+            drain: None,
         })
     }
 }

@@ -12,18 +12,20 @@ use tracing_subscriber::prelude::*;
 /// Stands in for `--log-level`.
 pub const LEVEL_VARIABLE: &str = "RANKWISE_LOG_LEVEL";
 
+/// The target of the few lines that say how a job has started, which the console shows unless a level is given.
+const STARTUP: &str = "rankwise::startup";
+
 /// Sets up logging for the process.
 pub fn init(level: Option<LevelFilter>) {
     let launcher = Reporter::get();
     // Among launched ranks, only the first speaks on the console.
     let speaks = launcher.is_none() || std::env::var_os("RANK").is_some_and(|rank| rank == "0");
-    let console = speaks.then(|| {
-        tracing_subscriber::fmt::layer()
-            .without_time()
-            .with_target(false)
-            .with_writer(io::stderr)
-            .with_filter(ours(level.unwrap_or(LevelFilter::WARN)))
-    });
+    let console =
+        speaks.then(|| {
+            tracing_subscriber::fmt::layer().without_time().with_target(false).with_writer(io::stderr).with_filter(
+                level.map_or_else(|| ours(LevelFilter::WARN).with_target(STARTUP, LevelFilter::INFO), ours),
+            )
+        });
     let is_rank = launcher.is_some() || Starter::detect().is_ok_and(|starter| starter.is_some());
     let log = is_rank.then(|| {
         let layer = tracing_subscriber::fmt::layer().without_time().with_writer(|| LogWriter);

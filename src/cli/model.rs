@@ -4,16 +4,22 @@ mod features;
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Duration;
 
+use anyhow::Context;
 use clap::{Args, ValueEnum};
 use rankwise::DType;
-use rankwise::model::{ModelConfig, Shard};
-use rankwise::runtime::{DeviceKind, LlmInferenceRuntime, ModelSource, ParallelExecutionConfig, RuntimeConfig};
+use rankwise::model::ModelConfig;
+use rankwise::runtime::{
+    DeviceKind, LlmInferenceRuntime, ModelSource, ParallelExecutionConfig, ParallelPlan, RuntimeConfig,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use self::features::FeatureOptions;
 use super::exit::{Status, Usage};
+use super::launch::RANKS;
 use super::ranks::{RankOptions, Ranks};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -77,6 +83,18 @@ pub struct ModelOptions {
 
     #[command(flatten)]
     ranks: RankOptions,
+
+    /// The ranks that each layer is split over [default: those of a node]
+    #[arg(long, alias = "tensor-parallel-size", value_name = "N", help_heading = RANKS)]
+    tp: Option<NonZeroUsize>,
+
+    /// The pipeline stages that the layers are divided into [default: as many as the ranks make]
+    #[arg(long, alias = "pipeline-parallel-size", value_name = "N", help_heading = RANKS)]
+    pp: Option<NonZeroUsize>,
+
+    /// The copies of the model, each with its own requests [default: 1]
+    #[arg(long, alias = "data-parallel-size", value_name = "N", help_heading = RANKS)]
+    dp: Option<NonZeroUsize>,
 }
 
 /// What rank 0 adds to the command line's options, for all ranks.
@@ -96,13 +114,25 @@ impl ModelOptions {
         &self.model
     }
 
+    /// For a rank 0 that has clients: the launcher gives it this long after an interrupt, and a moment after another
+    /// rank's failure.
+    pub fn let_leader_drain(&mut self, grace: Duration) {
+        self.ranks.drain = Some(grace);
+    }
+
+    /// Sizes the runtime for one request: one sequence, and nothing kept for later ones.
+    pub fn for_one_request(&mut self) {
+        self.max_num_seqs = NonZeroUsize::new(1);
+        self.features.no_context_cache = true;
+    }
+
     /// Loads the model on every rank. Rank 0 runs `prepare` before that, so that its errors come at once, and
-    /// `lead` after; the other ranks run `prepare_to_follow`, and serve until it is done.
+    /// `lead` after; the other ranks run `prepare_to_follow`, and serve until it is done. `lead` drops its clones.
     pub fn run<T>(
         &self,
         prepare: impl FnOnce() -> anyhow::Result<T>,
-        prepare_to_follow: fn(),
-        lead: impl FnOnce(&LlmInferenceRuntime, T) -> anyhow::Result<Status>,
+        prepare_to_follow: impl FnOnce(),
+        lead: impl FnOnce(&Arc<LlmInferenceRuntime>, T) -> anyhow::Result<Status>,
     ) -> anyhow::Result<Status> {
         self.run_amended(|_| prepare(), prepare_to_follow, lead)
     }
@@ -111,18 +141,27 @@ impl ModelOptions {
     pub fn run_amended<T>(
         &self,
         prepare: impl FnOnce(&mut Amendments) -> anyhow::Result<T>,
-        prepare_to_follow: fn(),
-        lead: impl FnOnce(&LlmInferenceRuntime, T) -> anyhow::Result<Status>,
+        prepare_to_follow: impl FnOnce(),
+        lead: impl FnOnce(&Arc<LlmInferenceRuntime>, T) -> anyhow::Result<Status>,
     ) -> anyhow::Result<Status> {
         let mut config = self.config()?;
-        // With the config at hand, too many ranks are refused before any is started.
-        if let (Some(ranks @ 1..), Ok(config)) = (self.ranks.n_ranks(), ModelConfig::from_folder(self.model.as_ref())) {
-            Shard::new(&config, 0, ranks)?;
-        }
-        self.ranks.run(|ranks| {
+        let given = [self.tp, self.pp, self.dp];
+        let sizes = given.map(|size| size.map_or(0, usize::from));
+        let implied = given.into_iter().flatten().map(usize::from).reduce(usize::saturating_mul);
+        let check = |nodes: &[usize]| {
+            ParallelPlan::resolve(sizes, nodes, None).map_err(|error| Usage(error.to_string()))?;
+            // With the model's shape at hand, a plan that it cannot take is refused before any rank is started.
+            ParallelPlan::resolve(sizes, nodes, ModelConfig::from_folder(self.model.as_ref()).ok().as_ref())?;
+            Ok(())
+        };
+        self.ranks.run_checked(implied, check, |ranks| {
+            let parallel = ParallelExecutionConfig::default().with_sizes(sizes);
             let (leads, parallel) = match ranks {
-                Ranks::Joined(job) => (job.comm.rank() == 0, ParallelExecutionConfig::process(job)),
-                Ranks::InProcess(ranks) => (true, ParallelExecutionConfig::threads(ranks)),
+                Ranks::Joined(job) => {
+                    let local_ranks = vec![job.comm.rank()];
+                    (job.comm.rank() == 0, ParallelExecutionConfig { job: Some(job), local_ranks, ..parallel })
+                }
+                Ranks::InProcess(n) => (true, ParallelExecutionConfig { local_ranks: (0..n).collect(), ..parallel }),
             };
             // Opening an input may wait for its writer, and the GPU driver may be slow to start.
             let starting = parallel.job.as_ref().map(|job| job.comm.busy());
@@ -137,13 +176,14 @@ impl ModelOptions {
             config.max_queued_requests = amendments.max_queued_requests;
             config.max_num_seqs = config.max_num_seqs.or(amendments.max_num_seqs);
             config.lora = amendments.lora.into_iter().chain(config.lora).collect();
-            config.parallel = ParallelExecutionConfig { comm_timeout: self.ranks.timeout(), ..parallel };
+            let (comm_timeout, interface) = (self.ranks.timeout(), self.ranks.interface());
+            config.parallel = ParallelExecutionConfig { comm_timeout, interface, ..parallel };
             let source = if self.random_weights { ModelSource::RandomWeights } else { ModelSource::Checkpoint };
-            let runtime = LlmInferenceRuntime::load(source(&self.model), config)?;
+            let runtime = Arc::new(LlmInferenceRuntime::load(source(&self.model), config)?);
             drop(starting);
             let status = prepared.map_or(Ok(Status::SUCCESS), |prepared| lead(&runtime, prepared));
             // A rank's failure explains whatever `lead` met.
-            runtime.shutdown()?;
+            Arc::into_inner(runtime).context("the runtime is still in use")?.shutdown()?;
             status
         })
     }

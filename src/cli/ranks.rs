@@ -8,7 +8,8 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use rankwise::comm::{self, CommError, HostComm, JoinOptions, Joined, Starter, StarterKind, Transport};
-use rankwise_launcher::{Cause, Console, OwnLog, Reporter};
+use rankwise::runtime::activity;
+use rankwise_launcher::{Cause, Console, Layout, OwnLog, Reporter};
 
 use super::exit::{self, Status, Usage};
 use super::launch::{JobOptions, RANKS, seconds};
@@ -45,6 +46,10 @@ pub struct RankOptions {
     /// Where the ranks meet under mpirun, srun or torchrun, if the nodes don't share a home folder
     #[arg(long, value_name = "FILE", help_heading = RANKS)]
     group_file: Option<PathBuf>,
+
+    /// How long a rank 0 that has clients may take after an interrupt.
+    #[arg(skip)]
+    pub drain: Option<Duration>,
 }
 
 /// The part of a job that this process runs.
@@ -61,6 +66,11 @@ impl RankOptions {
         self.job.n_ranks
     }
 
+    /// The network interface between the nodes, if the user has named one.
+    pub fn interface(&self) -> Option<String> {
+        self.job.hosts.interface.clone()
+    }
+
     /// How long a rank may keep the others waiting.
     pub fn timeout(&self) -> Duration {
         self.comm_timeout.unwrap_or(comm::DEFAULT_TIMEOUT)
@@ -71,16 +81,31 @@ impl RankOptions {
     /// This process is either one rank of a job, or the whole job, or the launcher of copies of its own command
     /// line, in which case `work` runs only in those. Call it before starting any thread or reading standard input.
     pub fn run(&self, work: impl FnOnce(Ranks) -> anyhow::Result<Status>) -> anyhow::Result<Status> {
+        self.run_checked(None, |_| Ok(()), work)
+    }
+
+    /// Like [`Self::run`], with `implied` ranks unless `-n`, `--per-node` or a starter says how many. Before any rank
+    /// is started, `check` gets a number for each one's node.
+    pub fn run_checked(
+        &self,
+        implied: Option<usize>,
+        check: impl FnOnce(&[usize]) -> anyhow::Result<()>,
+        work: impl FnOnce(Ranks) -> anyhow::Result<Status>,
+    ) -> anyhow::Result<Status> {
         if let Some(starter) = Starter::detect()?.filter(|starter| starter.n_ranks > 1) {
             return Ok(self.run_as_rank(&starter, work));
         }
-        let (n_ranks, in_threads) = (self.job.n_ranks.unwrap_or(1), self.comm == Transport::Thread);
+        let options = self.job.clone().implying(implied)?;
+        let (n_ranks, in_threads) = (options.n_ranks.unwrap_or(1), self.comm == Transport::Thread);
         if in_threads && self.job.chooses_nodes() {
             return Err(Usage("--comm thread runs in one process: leave out the hosts and --per-node".into()).into());
         }
         let is_launched = Reporter::get().is_some();
-        let layout = if (n_ranks > 1 && !in_threads) || (self.job.chooses_nodes() && !is_launched) {
-            self.job.lay_out(true)?
+        let has_processes = (n_ranks > 1 && !in_threads) || (self.job.chooses_nodes() && !is_launched);
+        let layout = has_processes.then(|| options.lay_out(true)).transpose()?;
+        check(&layout.as_ref().map_or_else(|| vec![0; n_ranks], Layout::nodes))?;
+        let layout = if let Some(layout) = layout {
+            layout
         } else if (self.needs_launcher() || self.job.log_dir.is_some() || self.job.timeout.is_some()) && !is_launched {
             JobOptions::one_process()?
         } else {
@@ -88,6 +113,7 @@ impl RankOptions {
             return Ok(conclude(work(Ranks::InProcess(n_ranks)), None));
         };
         let mut job = self.job.job(None, vec![RANK_SUBCOMMAND.into()], layout, Console::Leader)?;
+        job.drain = self.drain;
         job.site.env.extend(argument_variables().zip(std::env::args_os().skip(1)));
         Ok(exit::report_job(job.run()?))
     }
@@ -105,7 +131,7 @@ impl RankOptions {
         };
         // The group outlives `work`, so that no rank sees this one leave before it has said why.
         let group = joined.comm.clone();
-        status::watch(&group);
+        activity::watch(&group);
         let logged = if starter.kind == StarterKind::Rankwise { Ok(()) } else { self.open_own_log(&joined) };
         let result = logged.and_then(|()| work(Ranks::Joined(joined)));
         conclude(result.map(|status| if group.rank() == 0 { status } else { Status::SUCCESS }), Some(&group))
@@ -119,7 +145,7 @@ impl RankOptions {
         if self.needs_launcher() && starter.kind != StarterKind::Rankwise && starter.rank == 0 {
             tracing::warn!("hosts, --per-node, -x and --max-restarts have no effect under another launcher");
         }
-        let (interface, group_file) = (self.job.hosts.interface.clone(), self.group_file.clone());
+        let (interface, group_file) = (self.interface(), self.group_file.clone());
         let options = JoinOptions { transport: self.comm, timeout: self.timeout(), interface, group_file };
         comm::join(&options)?.context("this process was not started as a rank")
     }

@@ -2,11 +2,9 @@
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::sync::OnceLock;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use rankwise::comm::{CallWatch, HostComm};
 use rankwise::runtime::activity;
 use rankwise_launcher::{JobLogs, Progress, RankStatus, status_table};
 
@@ -53,26 +51,19 @@ impl ShowStatus {
 }
 
 fn json(RankStatus { rank, host, pid, state, progress, .. }: RankStatus) -> serde_json::Value {
-    let Progress { gpu, step, entered, completed, stacks } = progress;
+    let Progress { gpu, step, entered, completed, awaited, stacks } = progress;
     serde_json::json!({
         "rank": rank, "host": host, "pid": pid, "state": state,
-        "gpu": gpu, "step": step, "entered": entered, "completed": completed, "stacks": stacks,
+        "gpu": gpu, "step": step, "entered": entered, "completed": completed, "awaits": awaited, "stacks": stacks,
     })
-}
-
-static CALLS: OnceLock<CallWatch> = OnceLock::new();
-
-/// Makes [`progress`] report the collectives of this rank's groups.
-pub fn watch(comm: &HostComm) {
-    CALLS.get_or_init(|| comm.watch_calls());
 }
 
 /// Where this process is.
 pub fn progress() -> Progress {
-    let [entered, completed] = CALLS.get().map(CallWatch::last).unwrap_or_default();
+    let [entered, completed] = activity::collectives();
     let gpu = activity::gpu().map(|ordinal| {
         let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
         visible.split_terminator(',').nth(ordinal).map_or_else(|| ordinal.to_string(), Into::into)
     });
-    Progress { gpu, step: activity::steps(), entered, completed, stacks: String::new() }
+    Progress { gpu, step: activity::steps(), entered, completed, awaited: activity::awaited(), stacks: String::new() }
 }

@@ -78,6 +78,9 @@ pub enum Stall {
     /// It never connected to rank 0.
     #[error("has not joined the group")]
     NotJoined,
+    /// It has not come back from [work on its device](super::HostComm::on_device).
+    #[error("has been stalled on its device")]
+    Device,
 }
 
 impl CommError {

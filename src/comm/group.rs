@@ -9,7 +9,7 @@ use super::level::Level;
 use super::lock;
 use super::shm::{Arena, Segment};
 use super::tiers::{Placement, Tiers};
-use super::wait::Wait;
+use super::wait::{Wait, Waiter};
 use super::world::{Lane, WORLD_CONTEXT, World};
 
 /// Which way a message goes.
@@ -65,7 +65,8 @@ impl Group {
         tiers.turn += 1;
         let ([entered, completed], numbered) = (&self.world.health.last_calls, call.numbered(tiers.turn).0);
         entered.store(numbered, Relaxed);
-        self.guarded(call, tiers.turn, |wait| run(&mut tiers, wait)).inspect(|_| completed.store(numbered, Relaxed))
+        self.guarded(call, tiers.turn, Waiter::Own, |wait| run(&mut tiers, wait))
+            .inspect(|_| completed.store(numbered, Relaxed))
     }
 
     /// Runs one send or receive on the level to or from `peer`, in which the sender is member 0.
@@ -73,14 +74,12 @@ impl Group {
         &self,
         (direction, peer): (Direction, usize),
         call: Call,
+        waiter: Waiter,
         run: impl FnOnce(&mut Level, &Wait) -> Result<R>,
     ) -> Result<R> {
-        self.check_rank(peer)?;
-        if peer == self.rank {
-            return Err(CommError::Invalid(format!("rank {peer} can't send to or receive from itself")));
-        }
+        self.check_peer(peer)?;
         let mut pair = lock(&self.pairs[peer][direction as usize]);
-        self.guarded(call, 0, |wait| match &mut *pair {
+        self.guarded(call, 0, waiter, |wait| match &mut *pair {
             Some(level) => run(level, wait),
             None => run(pair.insert(self.connect(direction, peer, wait)?), wait),
         })
@@ -101,11 +100,13 @@ impl Group {
     }
 
     #[inline]
-    fn guarded<R>(&self, call: Call, turn: u64, run: impl FnOnce(&mut Wait) -> Result<R>) -> Result<R> {
+    fn guarded<R>(&self, call: Call, turn: u64, waiter: Waiter, run: impl FnOnce(&mut Wait) -> Result<R>) -> Result<R> {
         let health = &*self.world.health;
         health.check()?;
-        health.note_progress();
-        run(&mut Wait { health, context: self.context, turn, call: call.numbered(turn), pace: self.world.pace })
+        if waiter == Waiter::Own {
+            health.note_progress();
+        }
+        run(&mut Wait { health, context: self.context, turn, call: call.numbered(turn), pace: self.world.pace, waiter })
             .map_err(|e| health.fail(e))
     }
 
@@ -116,6 +117,13 @@ impl Group {
             return Ok(());
         }
         Err(CommError::Invalid(format!("there is no rank {rank} in a group of {n_ranks}")))
+    }
+
+    pub fn check_peer(&self, peer: usize) -> Result<()> {
+        if peer == self.rank {
+            return Err(CommError::Invalid(format!("rank {peer} can't send to or receive from itself")));
+        }
+        self.check_rank(peer)
     }
 
     pub fn split(&self, color: Option<usize>, key: usize) -> Result<Option<Self>> {

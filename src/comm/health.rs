@@ -73,6 +73,8 @@ pub(super) struct Health {
     stalled: Mutex<(Instant, Duration)>,
     /// The number of live [`Busy`] guards.
     busy: AtomicUsize,
+    /// Set while an [`OnDevice`] guard lives.
+    on_device_since: Mutex<Option<Instant>>,
     /// The last collective entered and the last completed, each as a [`Call`], or 0.
     pub last_calls: [AtomicU64; 2],
 }
@@ -89,6 +91,7 @@ impl Health {
             active: AtomicBool::new(false),
             stalled: Mutex::new((Instant::now(), Duration::ZERO)),
             busy: AtomicUsize::new(0),
+            on_device_since: Mutex::default(),
             last_calls: Default::default(),
         }
     }
@@ -150,6 +153,11 @@ impl Health {
         Listed { health: self, waiting }
     }
 
+    /// Asks the awaited rank why it keeps this one waiting.
+    pub fn probe(&self, waiting: Waiting, overdue: bool) {
+        self.relay.probe(waiting.peer, Probe { path: vec![self.rank], waiting, overdue });
+    }
+
     /// Answers a probe from a rank that waits for this one. If this rank is at fault, returns the failure to report.
     pub fn probed(&self, probe: &Probe) -> Option<CommError> {
         let (&sender, theirs, waits) = (probe.path.last()?, probe.waiting, lock(&self.waits).clone());
@@ -160,6 +168,7 @@ impl Health {
             return None;
         }
         let stall = match waits.last() {
+            None if lock(&self.on_device_since).is_some() => Stall::Device,
             None => Stall::Absent,
             Some(_) if probe.path.contains(&self.rank) => Stall::Deadlocked,
             Some(&waiting) => {
@@ -192,13 +201,6 @@ pub(super) struct Listed<'a> {
     waiting: Waiting,
 }
 
-impl Listed<'_> {
-    pub fn probe(&self, overdue: bool) {
-        let probe = Probe { path: vec![self.health.rank], waiting: self.waiting, overdue };
-        self.health.relay.probe(self.waiting.peer, probe);
-    }
-}
-
 impl Drop for Listed<'_> {
     fn drop(&mut self) {
         let mut waits = lock(&self.health.waits);
@@ -212,19 +214,39 @@ impl Drop for Listed<'_> {
 /// While it lives, no rank times out waiting for this one, unless its process dies or stops.
 /// See [`HostComm::busy`](super::HostComm::busy).
 #[must_use = "the rank is excused only while the guard lives"]
-pub struct Busy(Arc<Health>);
+pub struct Busy(Option<Arc<Health>>);
 
 impl Busy {
-    pub(super) fn new(health: Arc<Health>) -> Self {
-        health.busy.fetch_add(1, Relaxed);
-        Self(health)
+    pub(super) fn new(health: Option<Arc<Health>>) -> Self {
+        Self(health.inspect(|health| _ = health.busy.fetch_add(1, Relaxed)))
     }
 }
 
 impl Drop for Busy {
     fn drop(&mut self) {
+        if let Some(health) = &self.0 {
+            health.note_progress();
+            health.busy.fetch_sub(1, Release);
+        }
+    }
+}
+
+/// While it lives, a stall of this rank is put down to its device. See [`HostComm::on_device`](super::HostComm::on_device).
+#[must_use = "the rank is on its device only while the guard lives"]
+pub struct OnDevice<'a>(&'a Health);
+
+impl<'a> OnDevice<'a> {
+    pub(super) fn new(health: &'a Health) -> Self {
+        health.note_progress();
+        *lock(&health.on_device_since) = Some(Instant::now());
+        Self(health)
+    }
+}
+
+impl Drop for OnDevice<'_> {
+    fn drop(&mut self) {
         self.0.note_progress();
-        self.0.busy.fetch_sub(1, Release);
+        *lock(&self.0.on_device_since) = None;
     }
 }
 
@@ -236,6 +258,15 @@ impl CallWatch {
     pub fn last(&self) -> [Option<String>; 2] {
         let calls = self.0.upgrade().map(|health| health.last_calls.each_ref().map(|call| call.load(Relaxed)));
         calls.unwrap_or_default().map(|call| (call != 0).then(|| Call(call).to_string()))
+    }
+
+    /// What the rank waits for now, if anything, in words: another rank, or its device.
+    pub fn awaited(&self) -> Option<String> {
+        let health = self.0.upgrade()?;
+        let rank = lock(&health.waits).last().map(|waiting| format!("rank {}", waiting.peer));
+        rank.or_else(|| {
+            Some(format!("its device for {:.1} s", (*lock(&health.on_device_since))?.elapsed().as_secs_f64()))
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! The communicator.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +11,12 @@ use super::DEFAULT_TIMEOUT;
 use super::call::{Call, Op, type_digest};
 use super::error::{Cause, CommError, Result};
 use super::group::{Direction, Group};
-use super::health::{Busy, CallWatch};
+use super::health::{Busy, CallWatch, OnDevice};
 use super::level::Sink;
+use super::outbox::Outbox;
 use super::reduce::{RedOp, Reducible};
 use super::value::Value;
-use super::wait::Pace;
+use super::wait::{Pace, Waiter};
 use super::world::World;
 
 /// The most bytes of an abort's reason that reach the other ranks.
@@ -30,12 +32,19 @@ const MAX_REASON: usize = 8 << 10;
 #[derive(Clone)]
 pub struct HostComm {
     group: Arc<Group>,
+    waiter: Waiter,
+    /// Present if sends are [buffered](Self::buffered).
+    outbox: Option<Arc<Outbox>>,
 }
 
 impl HostComm {
+    fn of_group(group: Group) -> Self {
+        Self { group: Arc::new(group), waiter: Waiter::Own, outbox: None }
+    }
+
     pub(super) fn of_world(world: World) -> Result<Self> {
         let health = world.health.clone();
-        Group::of_world(world).map(|group| Self { group: Arc::new(group) }).map_err(|error| health.fail(error))
+        Group::of_world(world).map(Self::of_group).map_err(|error| health.fail(error))
     }
 
     /// The communicators of `n_ranks` threads of this process, in rank order. One rank makes no system call.
@@ -67,8 +76,22 @@ impl HostComm {
         self.group.world.health.rank
     }
 
-    pub(super) fn local_place(&self) -> (usize, usize) {
-        self.group.world.local
+    /// A number for each rank's machine, in rank order, whatever the transport.
+    pub fn machines(&self) -> Vec<usize> {
+        self.group.members.iter().map(|&member| self.group.world.machines[member]).collect()
+    }
+
+    /// The same rank, with sends that copy their message and return at once, whatever its size and whatever the
+    /// receiver does. The caller bounds how many are on their way. They keep their order among this handle's and its
+    /// clones' sends, and dropping the last of those waits for them to leave.
+    pub fn buffered(&self) -> Self {
+        Self { group: self.group.clone(), waiter: self.waiter, outbox: Some(Arc::new(Outbox::new(self.group.clone()))) }
+    }
+
+    /// The same rank, for a thread that sends and receives beside the rank's own work. Its messages, its waits and its
+    /// [`busy`](Self::busy) do not hide a stall of the rank.
+    pub fn aside(&self) -> Self {
+        Self { group: self.group.clone(), waiter: Waiter::Aside, outbox: self.outbox.clone() }
     }
 
     /// The number of sets of ranks that share memory. The network carries what passes between them.
@@ -159,21 +182,23 @@ impl HostComm {
     /// Forms a group of the ranks that pass each `color`, ordered by `key` and then by their rank here. A rank that
     /// passes `None` joins none.
     pub fn split(&self, color: Option<usize>, key: usize) -> Result<Option<Self>> {
-        Ok(self.group.split(color, key)?.map(|group| Self { group: Arc::new(group) }))
+        Ok(self.group.split(color, key)?.map(Self::of_group))
     }
 
     /// Sends a value to rank `to`, apart from the collectives. Messages from one rank to another arrive in order.
     ///
-    /// It returns once the value is in the transport's buffers, so a large one waits for the receiver.
+    /// It returns once the value is in the transport's buffers, so a large one waits for the receiver, unless this
+    /// handle is [buffered](Self::buffered).
     pub fn send<T: Value>(&self, value: &T, to: usize) -> Result<()> {
-        self.group.with_peer((Direction::To, to), Call::new(Op::Send, 0, type_digest::<T>()), |level, wait| {
-            level.send(&self.group.world.pack(value, 1)?, wait)
-        })
+        self.group.check_peer(to)?;
+        let message = self.group.world.pack(value, 1).map_err(|error| self.group.world.health.fail(error))?;
+        self.send_bytes(Call::new(Op::Send, 0, type_digest::<T>()), message.into(), to)
     }
 
     /// The next value that rank `from` [sent](Self::send) to this one.
     pub fn recv<T: Value>(&self, from: usize) -> Result<T> {
-        self.group.with_peer((Direction::From, from), Call::new(Op::Send, 0, type_digest::<T>()), |level, wait| {
+        let call = Call::new(Op::Send, 0, type_digest::<T>());
+        self.group.with_peer((Direction::From, from), call, self.waiter, |level, wait| {
             let mut bytes = Vec::new();
             level.receive(0, &mut Sink::Growing(&mut bytes), wait)?;
             self.group.world.unpack(&bytes)
@@ -182,14 +207,22 @@ impl HostComm {
 
     /// Like [`Self::send`], for plain data.
     pub fn send_slice<T: Pod>(&self, data: &[T], to: usize) -> Result<()> {
-        let call = Call::new(Op::SendSlice, 0, type_digest::<T>());
-        self.group.with_peer((Direction::To, to), call, |level, wait| level.send(cast_slice(data), wait))
+        self.send_bytes(Call::new(Op::SendSlice, 0, type_digest::<T>()), cast_slice(data).into(), to)
+    }
+
+    fn send_bytes(&self, call: Call, message: Cow<'_, [u8]>, to: usize) -> Result<()> {
+        match &self.outbox {
+            Some(outbox) => outbox.post(call, message.into_owned(), to),
+            None => {
+                self.group.with_peer((Direction::To, to), call, self.waiter, |level, wait| level.send(&message, wait))
+            }
+        }
     }
 
     /// Overwrites `data` with the next slice that rank `from` [sent](Self::send_slice), which must be as long.
     pub fn recv_slice<T: Pod>(&self, data: &mut [T], from: usize) -> Result<()> {
         let call = Call::new(Op::SendSlice, 0, type_digest::<T>());
-        self.group.with_peer((Direction::From, from), call, |level, wait| {
+        self.group.with_peer((Direction::From, from), call, self.waiter, |level, wait| {
             level.receive(0, &mut Sink::Exact(cast_slice_mut(data)), wait)
         })
     }
@@ -227,7 +260,12 @@ impl HostComm {
 
     /// Keeps other ranks from timing out on this one while the guard lives, as while it loads or waits for requests.
     pub fn busy(&self) -> Busy {
-        Busy::new(self.group.world.health.clone())
+        Busy::new((self.waiter == Waiter::Own).then(|| self.group.world.health.clone()))
+    }
+
+    /// Says that this rank computes, or waits for its device, while the guard lives. A timeout then says so too.
+    pub fn on_device(&self) -> OnDevice<'_> {
+        OnDevice::new(&self.group.world.health)
     }
 
     /// A view of this rank's collectives, in all its groups.

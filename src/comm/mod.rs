@@ -25,6 +25,7 @@ mod level;
 #[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
 mod mpi;
 mod net;
+mod outbox;
 mod reduce;
 mod shm;
 mod tiers;
@@ -37,7 +38,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use error::{Cause, CommError, Stall};
-pub use health::{Busy, CallWatch};
+pub use health::{Busy, CallWatch, OnDevice};
 pub use host_comm::HostComm;
 pub use id::{HostGroupId, Transport};
 pub use join::{JoinOptions, Joined, Starter, StarterKind, join};

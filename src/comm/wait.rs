@@ -22,6 +22,15 @@ pub(super) enum Pace {
     Sleep,
 }
 
+/// Which of a rank's threads makes a call.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Waiter {
+    /// One that does the rank's work: its calls are the rank's progress, and its waits excuse the rank.
+    Own,
+    /// One that only carries messages, and so says nothing of whether the rank has stalled.
+    Aside,
+}
+
 /// Something that another rank will bring about.
 pub(super) trait Event {
     /// Whether it has happened. Never blocks.
@@ -44,12 +53,13 @@ pub(super) struct Wait<'a> {
     pub turn: u64,
     pub call: Call,
     pub pace: Pace,
+    pub waiter: Waiter,
 }
 
 impl<'a> Wait<'a> {
     /// The wait of a group that is being formed.
     pub fn forming(health: &'a Health, context: u64) -> Self {
-        Self { health, context, turn: 0, call: Call::new(Op::Split, 0, 0), pace: Pace::Sleep }
+        Self { health, context, turn: 0, call: Call::new(Op::Split, 0, 0), pace: Pace::Sleep, waiter: Waiter::Own }
     }
 
     /// The same, for something that is never quick.
@@ -86,7 +96,8 @@ impl<'a> Wait<'a> {
     #[cold]
     fn sleep_until(&self, peer: usize, event: &mut dyn Event) -> Result<()> {
         let health = self.health;
-        let listed = health.list(Waiting { peer, context: self.context, turn: self.turn, call: self.call });
+        let waiting = Waiting { peer, context: self.context, turn: self.turn, call: self.call };
+        let _listed = (self.waiter == Waiter::Own).then(|| health.list(waiting));
         let probe_every = health.probe_every();
         let (mut waited, mut next_probe, mut left_at) = (Duration::ZERO, probe_every, None);
         let mut woke = Instant::now();
@@ -101,7 +112,7 @@ impl<'a> Wait<'a> {
                 return Err(CommError::left(peer));
             }
             if waited >= next_probe {
-                listed.probe(waited >= health.timeout);
+                health.probe(waiting, waited >= health.timeout);
                 next_probe = waited + probe_every;
             }
             event.sleep(waited)?;

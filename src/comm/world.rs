@@ -36,8 +36,8 @@ pub(super) struct World {
     pub health: Arc<Health>,
     /// The node of each world rank. Ranks of one node share memory.
     pub nodes: Arc<[usize]>,
-    /// This rank's place among the ranks of its machine, and their number, whatever the transport.
-    pub local: (usize, usize),
+    /// The machine of each world rank, whatever the transport.
+    pub machines: Arc<[usize]>,
     pub pace: Pace,
     /// Present if the node has other ranks.
     pub arena: Option<Arc<Arena>>,
@@ -61,7 +61,7 @@ impl World {
         }
         let (nodes, cloakroom): (Arc<[usize]>, _) = (vec![0; n_ranks].into(), Some(Arc::default()));
         let world = |health: Arc<Health>| Self {
-            local: (health.rank, n_ranks),
+            machines: nodes.clone(),
             health,
             nodes: nodes.clone(),
             pace,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+pub use super::plan::ParallelPlan;
 use super::{ContextCacheConfig, RuntimeError, SpecDecodeDraftingConfig, VisualPrunerConfig};
 use crate::DType;
 use crate::comm::{DEFAULT_TIMEOUT, Joined};
@@ -69,16 +70,26 @@ impl Default for RuntimeConfig {
 }
 
 /// Which ranks there are, and which of them this process runs.
+///
+/// There are tensor × pipeline × data ranks. With a `job` or `local_ranks`, a size of 0 is [chosen](super::ParallelPlan::resolve).
 #[derive(Clone, Debug)]
 pub struct ParallelExecutionConfig {
     /// The ranks that each layer is split over.
     pub tensor_parallel_size: usize,
-    /// The job that this process is one rank of. Without it, all ranks are threads of this process.
+    /// The stages that the layers are divided into.
+    pub pipeline_parallel_size: usize,
+    /// The copies of the model, each with its own requests.
+    pub data_parallel_size: usize,
+    /// The processes that run the ranks, this one among them. Without it, all ranks are threads of this process.
     pub job: Option<Joined>,
+    /// The ranks that this process runs, each on a thread. If empty, all of them, or in a job its even share in order.
+    pub local_ranks: Vec<usize>,
     /// The GPU of each of this process's ranks. If empty, the ranks on a node take its GPUs in turn.
     pub local_rank_devices: Vec<usize>,
-    /// How long one of those threads may keep the others waiting.
+    /// How long a rank may keep the others waiting, unless the ranks are the job's processes, which have their own.
     pub comm_timeout: Duration,
+    /// The network interface between the nodes, such as `eth0`. By default whichever leads to the others.
+    pub interface: Option<String>,
 }
 
 impl Default for ParallelExecutionConfig {
@@ -90,12 +101,30 @@ impl Default for ParallelExecutionConfig {
 impl ParallelExecutionConfig {
     /// This many tensor-parallel ranks, all in this process.
     pub fn threads(ranks: usize) -> Self {
-        Self { tensor_parallel_size: ranks, job: None, local_rank_devices: Vec::new(), comm_timeout: DEFAULT_TIMEOUT }
+        Self {
+            tensor_parallel_size: ranks,
+            pipeline_parallel_size: 1,
+            data_parallel_size: 1,
+            job: None,
+            local_ranks: Vec::new(),
+            local_rank_devices: Vec::new(),
+            comm_timeout: DEFAULT_TIMEOUT,
+            interface: None,
+        }
     }
 
-    /// One tensor-parallel rank in each process of a job.
+    /// One rank in each process of a job: tensor parallel within a node, and a pipeline across nodes.
     pub fn process(job: Joined) -> Self {
-        Self { job: Some(job.clone()), ..Self::threads(job.comm.n_ranks()) }
+        Self { comm_timeout: job.comm.timeout(), job: Some(job), ..Self::default() }.with_sizes([0; 3])
+    }
+
+    /// The same with these tensor, pipeline and data sizes.
+    pub fn with_sizes(self, [tensor, pipeline, data]: [usize; 3]) -> Self {
+        Self { tensor_parallel_size: tensor, pipeline_parallel_size: pipeline, data_parallel_size: data, ..self }
+    }
+
+    pub(super) fn sizes(&self) -> [usize; 3] {
+        [self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size]
     }
 
     /// Runs `load` on each node's first rank and then on the others, so that rank 0 is the one to show a

@@ -313,6 +313,9 @@ impl Agent<'_> {
                 Cause::LostPeer(_) => LOST_PEER_GRACE,
                 // The launcher first asks where the ranks are.
                 Cause::TimedOut(_) => status::ANSWER_TIME,
+                _ if self.assignment.leader_drains && self.ranks[0].number == 0 && !self.ranks[0].failed => {
+                    wire::LAST_WORDS
+                }
                 _ => Duration::ZERO,
             });
         }

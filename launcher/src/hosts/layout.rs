@@ -51,6 +51,11 @@ impl Layout {
         })
     }
 
+    /// The number of each rank's node, in rank order.
+    pub fn nodes(&self) -> Vec<usize> {
+        (0..self.n_ranks()).map(|rank| self.node_of(rank)).collect()
+    }
+
     /// The number of the node that runs `rank`.
     pub(crate) fn node_of(&self, rank: usize) -> usize {
         self.0.partition_point(|(_, ranks)| ranks.end <= rank)

@@ -37,6 +37,7 @@ fn ask(site: &Site, host: &Host, route: Route, args: &[&str]) -> Result<String, 
         node: 0,
         ranks: 0..1,
         leader_streams: [Stream::Usual; 3],
+        leader_drains: false,
         file_limit: None,
     })));
     orders.send(&Order::Start { master: None });

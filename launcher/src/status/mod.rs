@@ -60,6 +60,8 @@ pub struct Progress {
     pub entered: Option<String>,
     /// The last that it completed.
     pub completed: Option<String>,
+    /// What it waits for now: another rank, or its device.
+    pub awaited: Option<String>,
     /// Its threads' stacks, if they were asked for.
     pub stacks: String,
 }
@@ -103,14 +105,24 @@ impl RankStatus {
         self.state == RUNNING
     }
 
-    fn cells(&self) -> [Option<String>; 8] {
-        let Progress { gpu, step, entered, completed, .. } = self.progress.clone();
+    fn cells(&self) -> [Option<String>; 9] {
+        let Progress { gpu, step, entered, completed, awaited, .. } = self.progress.clone();
         let (pid, step) = (self.pid.map(|it| it.to_string()), step.map(|it| it.to_string()));
-        [Some(self.rank.to_string()), self.host.clone(), pid, Some(self.state.clone()), gpu, step, entered, completed]
+        [
+            Some(self.rank.to_string()),
+            self.host.clone(),
+            pid,
+            Some(self.state.clone()),
+            gpu,
+            step,
+            entered,
+            completed,
+            awaited,
+        ]
     }
 }
 
-const COLUMNS: [&str; 8] = ["rank", "host", "pid", "state", "gpu", "step", "entered", "completed"];
+const COLUMNS: [&str; 9] = ["rank", "host", "pid", "state", "gpu", "step", "entered", "completed", "awaits"];
 
 /// The form for a log: one line, then the stacks.
 impl fmt::Display for RankStatus {
@@ -125,7 +137,7 @@ impl fmt::Display for RankStatus {
 pub fn status_table(ranks: &[RankStatus], indent: &str) -> String {
     let mut rows = vec![COLUMNS.map(str::to_uppercase)];
     rows.extend(ranks.iter().map(|rank| rank.cells().map(|cell| cell.unwrap_or_else(|| "-".into()))));
-    let widths: [usize; 8] = std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    let widths: [usize; 9] = std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
     rows.iter().fold(String::new(), |mut table, row| {
         let line: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
         let _ = writeln!(table, "{indent}{}", line.trim_end());

@@ -13,7 +13,7 @@ use crate::error::During;
 use crate::network::{self, Network};
 use crate::node::Orders;
 use crate::status::{self, Desk, Question};
-use crate::wire::Order;
+use crate::wire::{LAST_WORDS, Order};
 use crate::{Cause, Console, Error, Failure, Fault, Outcome, RankStatus, pmi};
 
 /// How long interrupted ranks have before they are killed.
@@ -196,8 +196,22 @@ impl<'a, 'job> Attempt<'a, 'job> {
         }
         // The other nodes get their time to answer a timeout's question.
         if self.last_status.is_empty() {
-            self.orders.clear();
+            self.end_after_leader();
         }
+    }
+
+    /// Whether rank 0 may still have clients to answer.
+    fn awaits_leader(&self) -> bool {
+        self.supervisor.job.drain.is_some() && self.has_started() && !self.finished_ranks.contains(&0)
+    }
+
+    /// Ends the ranks, once rank 0 has had its last words.
+    fn end_after_leader(&mut self) {
+        if !self.awaits_leader() || self.orders.is_empty() {
+            return self.orders.clear();
+        }
+        let at = Instant::now() + LAST_WORDS;
+        self.deadline = Some((self.deadline.map_or(at, |(earlier, _)| earlier.min(at)), Then::Kill));
     }
 
     fn serve_pmi(&mut self, rank: usize, request: &str) {
@@ -227,7 +241,8 @@ impl<'a, 'job> Attempt<'a, 'job> {
 
     fn note_finished(&mut self, rank: usize) {
         self.finished_ranks.insert(rank);
-        if self.finished_ranks.len() == self.supervisor.job.layout.n_ranks() {
+        let was_awaited = rank == 0 && self.supervisor.job.drain.is_some() && self.is_decided() && self.have_answered();
+        if was_awaited || self.finished_ranks.len() == self.supervisor.job.layout.n_ranks() {
             self.orders.clear();
         }
     }
@@ -248,7 +263,10 @@ impl<'a, 'job> Attempt<'a, 'job> {
             _ if self.interrupt.is_some() && self.supervisor.job.console == Console::Tagged => self.decide(Ok(outcome)),
             Cause::TimedOut(_) => self.end_with_stacks(outcome),
             _ if !self.last_status.is_empty() => {}
-            _ => self.end(Ok(outcome)),
+            _ => {
+                self.decide(Ok(outcome));
+                self.end_after_leader();
+            }
         }
     }
 
@@ -286,9 +304,14 @@ impl<'a, 'job> Attempt<'a, 'job> {
         if let Some(known) = self.last_status.get_mut(status.rank) {
             *known = status;
         }
-        if self.last_status.iter().all(|it| !it.is_pending || self.finished_ranks.contains(&it.rank)) {
+        if self.have_answered() && !self.awaits_leader() {
             self.enforce();
         }
+    }
+
+    /// Whether no rank still owes an answer to a timeout's question.
+    fn have_answered(&self) -> bool {
+        self.last_status.iter().all(|it| !it.is_pending || self.finished_ranks.contains(&it.rank))
     }
 
     fn signal(&mut self, signal: Signal) {
@@ -296,7 +319,7 @@ impl<'a, 'job> Attempt<'a, 'job> {
         let addressed = if self.supervisor.job.console == Console::Leader { 0..1 } else { all.clone() };
         match (signal, self.interrupt) {
             (Signal::SIGINT | Signal::SIGTERM, None) => {
-                let wait = if self.has_started() { GRACE } else { Duration::ZERO };
+                let wait = if self.has_started() { self.supervisor.job.drain.unwrap_or(GRACE) } else { Duration::ZERO };
                 self.interrupt = Some((signal, Instant::now()));
                 self.deadline.get_or_insert((Instant::now() + wait, Then::Kill));
                 self.send_all(&Order::WindDown);

@@ -4,6 +4,7 @@ mod attempt;
 mod output;
 mod signals;
 mod stdin;
+mod terminal;
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd};
@@ -86,11 +87,13 @@ pub fn run(job: &Job) -> Result<Outcome, Error> {
     let mut supervisor =
         Supervisor { job, job_id, routes, folder, stdin, sender, inputs, started, file_limit, restarts: 0 };
     loop {
+        let modes = (job.console == Console::Leader).then(terminal::Modes::save);
         let orders = supervisor.start_agents()?;
         let Ending { verdict, was_stopped, lost_an_agent } = Attempt::new(&mut supervisor, orders).supervise();
         if lost_an_agent {
             process::end_descendants(&strangers);
         }
+        drop(modes);
         match crash_report(&verdict).filter(|_| !was_stopped && supervisor.restarts < job.max_restarts) {
             Some(report) if supervisor.stdin.rewind() => {
                 supervisor.restarts += 1;
@@ -158,6 +161,7 @@ impl Supervisor<'_> {
                 node,
                 ranks: ranks.clone(),
                 leader_streams,
+                leader_drains: self.job.drain.is_some(),
                 file_limit: (route != Route::Ssh).then_some(self.file_limit),
             })));
             if layout.0.len() == 1 {

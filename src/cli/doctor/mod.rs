@@ -95,7 +95,7 @@ fn check_group(hosts: &Hosts, site: Site) -> anyhow::Result<Finding> {
     let layout = hosts.lay_out(&Demand { per_node: Some(vec![1; hosts.list().len()]), ..Demand::default() })?;
     let (n_nodes, args) = (layout.n_ranks(), ["doctor", "--probe", "group"].map(Into::into).into());
     let (console, timeout) = (Console::Leader, Some(site.node_timeout + 2 * GROUP_TIMEOUT));
-    let job = Job { program: None, args, layout, site, log_dir: None, console, max_restarts: 0, timeout };
+    let job = Job { program: None, args, layout, site, log_dir: None, console, max_restarts: 0, timeout, drain: None };
     let problem = match job.run() {
         Ok(outcome) if outcome.status() == 0 => return Ok(Finding::fine(format!("{n_nodes} nodes form a group"))),
         Ok(outcome) => outcome.report().unwrap_or_else(|| "the check was interrupted".into()),

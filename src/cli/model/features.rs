@@ -40,7 +40,7 @@ pub struct FeatureOptions {
 
     /// Compute every prompt in full, sharing nothing with earlier ones
     #[arg(long, alias = "no-enable-prefix-caching")]
-    no_context_cache: bool,
+    pub no_context_cache: bool,
 
     /// The most tokens that each replica keeps for later requests [default: all that fit on a GPU, 1 GiB on the CPU]
     #[arg(long, value_name = "N", conflicts_with = "no_context_cache")]

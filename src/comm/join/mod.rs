@@ -68,7 +68,9 @@ pub fn join(options: &JoinOptions) -> Result<Option<Joined>> {
             None => join_by_file(options, &starter)?,
         },
     };
-    let (local_rank, local_size) = comm.local_place();
+    let machines = comm.machines();
+    let here = |ranks: &[usize]| ranks.iter().filter(|&&machine| machine == machines[comm.rank()]).count();
+    let (local_rank, local_size) = (here(&machines[..comm.rank()]), here(&machines));
     tracing::debug!("joined as rank {} of {} under {:?}", starter.rank, starter.n_ranks, starter.kind);
     Ok(Some(Joined { comm, local_rank, local_size, starter: starter.kind }))
 }

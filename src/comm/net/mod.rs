@@ -102,7 +102,7 @@ impl Entrant {
         Ok(World {
             health: health.clone(),
             nodes: (0..cards.len()).map(|rank| if shares_memory { placement.seats[rank].0 } else { rank }).collect(),
-            local: (local_rank, neighbours.len()),
+            machines: placement.seats.iter().map(|&(machine, _)| machine).collect(),
             pace: roster::pace(&cards, rank),
             arena,
             network: Some(self.network.take().unwrap_or_else(|| Box::new(tcp::Tcp(control.clone())))),

@@ -1,15 +1,16 @@
-//! Turns a runtime's options into a plan: which ranks run here, on what, and within which limits.
+//! Turns a runtime's options into what each rank runs on, and within which limits.
 
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::sync::Arc;
 
 use rankwise_kernels::cuda::{Device, Library};
 
-use super::{DeviceKind, RuntimeConfig, RuntimeError};
+use super::{ParallelPlan, Seat, shard_of};
 use crate::DType;
 use crate::backend::Limits;
-use crate::comm::HostComm;
 use crate::model::{ModelConfig, Shard};
+use crate::runtime::{DeviceKind, RuntimeConfig, RuntimeError};
 
 /// Exists where the NVIDIA kernel driver offers a GPU, with or without the user-space libraries.
 const NVIDIA_DEVICE: &str = "/dev/nvidiactl";
@@ -22,74 +23,80 @@ const FEWEST_PICKS: usize = 128;
 
 /// Where one rank computes.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Placement {
+pub(in crate::runtime) enum Placement {
     Cpu { threads: Option<usize> },
     Cuda { ordinal: usize, utilization: f64 },
 }
 
-impl Placement {
-    pub fn device(self) -> DeviceKind {
-        match self {
-            Self::Cpu { .. } => DeviceKind::Cpu,
-            Self::Cuda { .. } => DeviceKind::Cuda,
-        }
-    }
-}
-
-/// Everything that one rank needs to start.
-pub(super) struct RankPlan {
-    pub comm: HostComm,
+/// Everything that one rank needs to start, but for the model's files.
+pub(in crate::runtime) struct RankPlan {
+    pub plan: Arc<ParallelPlan>,
+    pub seat: Seat,
     pub shard: Shard,
     pub placement: Placement,
+    pub setup: Setup,
+}
+
+/// What the options come to on this machine, for each of its ranks.
+#[derive(Clone, Debug)]
+pub(in crate::runtime) struct Setup {
+    /// `None` on the CPU.
+    gpus: Option<NonZeroUsize>,
+    threads: Option<usize>,
+    utilization: f64,
     pub dtype: DType,
     pub limits: Limits,
     /// Whether `limits.max_len` may shrink to what the KV cache holds.
     pub flexible_len: bool,
+    /// The most tokens to keep for later requests, unless that is left to the device.
+    pub cached_tokens: Option<usize>,
 }
 
-/// The plans of this process's ranks. One device is a plan of one rank.
-pub(super) struct ParallelPlan(pub Vec<RankPlan>);
-
-impl ParallelPlan {
-    pub fn resolve(model: &ModelConfig, config: RuntimeConfig) -> Result<Self, RuntimeError> {
-        let parallel = &config.parallel;
-        let ranks = parallel.tensor_parallel_size;
-        ensure(ranks > 0, || "a plan needs at least one rank".into())?;
-        // Refuses too many ranks before their communicators are made.
-        Shard::new(model, 0, ranks)?;
-        let (comms, first_on_node) = match &parallel.job {
-            Some(job) => (vec![job.comm.clone()], job.local_rank),
-            None => (HostComm::try_threads(ranks, parallel.comm_timeout)?, 0),
-        };
-        let joined = comms[0].n_ranks();
-        ensure(joined == ranks, || format!("the job has {joined} ranks, but the tensor-parallel size is {ranks}"))?;
-        let devices = &parallel.local_rank_devices;
-        ensure(devices.is_empty() || devices.len() == comms.len(), || {
-            format!("{} devices are named for this process's {} ranks", devices.len(), comms.len())
-        })?;
+impl Setup {
+    pub fn resolve(model: &ModelConfig, config: &RuntimeConfig) -> Result<Self, RuntimeError> {
         let utilization = config.gpu_memory_utilization;
         ensure(utilization > 0.0 && utilization <= 1.0, || {
             format!("--gpu-memory-utilization must be in (0, 1], not {utilization}")
         })?;
-
         let threads = config.threads.map(usize::from);
         ensure(threads <= Some(MOST_THREADS), || format!("--threads can be at most {MOST_THREADS}"))?;
-
         let gpus = count_gpus(config.device)?;
-        let dtype = choose_dtype(config.dtype, model.dtype, gpus.is_some())?;
-        let limits = choose_limits(model, &config, gpus.is_some())?;
-        let plans = comms.into_iter().enumerate().map(|(index, comm)| {
-            let placement = match gpus {
-                Some(gpus) => {
-                    let ordinal = devices.get(index).copied().unwrap_or((first_on_node + index) % gpus);
-                    Placement::Cuda { ordinal, utilization }
-                }
-                None => Placement::Cpu { threads },
-            };
-            let shard = Shard::new(model, comm.rank(), ranks)?;
-            Ok(RankPlan { comm, shard, placement, dtype, limits, flexible_len: config.max_model_len.is_none() })
-        });
-        plans.collect::<Result<_, _>>().map(Self)
+        Ok(Self {
+            gpus,
+            threads,
+            utilization,
+            dtype: choose_dtype(config.dtype, model.dtype, gpus.is_some())?,
+            limits: choose_limits(model, config, gpus.is_some())?,
+            flexible_len: config.max_model_len.is_none(),
+            cached_tokens: if config.context_cache.enabled { config.context_cache.max_tokens } else { Some(0) },
+        })
+    }
+
+    pub fn device(&self) -> DeviceKind {
+        if self.gpus.is_some() { DeviceKind::Cuda } else { DeviceKind::Cpu }
+    }
+
+    /// The part of `plan` that falls to `rank`, on the GPU `ordinal` if the caller has chosen one.
+    pub fn for_rank(
+        &self,
+        model: &ModelConfig,
+        plan: &Arc<ParallelPlan>,
+        rank: usize,
+        ordinal: Option<usize>,
+    ) -> Result<RankPlan, RuntimeError> {
+        let placement = match self.gpus {
+            Some(gpus) => {
+                let ordinal = ordinal.unwrap_or_else(|| plan.place_on_node(rank) % gpus);
+                ensure(ordinal < gpus.get(), || {
+                    format!("rank {rank} is to run on GPU {ordinal}, but {gpus} are visible")
+                })?;
+                Placement::Cuda { ordinal, utilization: self.utilization }
+            }
+            None => Placement::Cpu { threads: self.threads },
+        };
+        let seat = plan.seat(rank);
+        let shard = shard_of(model, plan.sizes, seat.stage, seat.shard)?;
+        Ok(RankPlan { plan: plan.clone(), seat, shard, placement, setup: self.clone() })
     }
 }
 

@@ -1,0 +1,187 @@
+//! Owns this process's ranks: a thread for each, from loading to shutdown.
+
+mod assets;
+mod driver;
+mod muster;
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::JoinHandle;
+
+pub(super) use self::assets::Assets;
+use super::desk::Desk;
+use super::front::Front;
+use super::plan::{ParallelPlan, Placement, RankPlan, Setup};
+use super::rank::LlmRankRuntime;
+use super::{DeviceKind, ModelArtifacts, RuntimeConfig, RuntimeError, activity};
+use crate::backend::cpu::CpuBackend;
+use crate::backend::cuda::CudaBackend;
+use crate::backend::{self, Backend, Groups, Limits};
+use crate::comm::{CommError, HostComm};
+use crate::model::Adapters;
+
+/// The running ranks of this process.
+pub(super) struct RuntimeCoordinator {
+    threads: RankThreads,
+    plan: Arc<ParallelPlan>,
+    adapters: Adapters,
+    device: DeviceKind,
+    limits: Limits,
+}
+
+/// Ranks that are still loading.
+pub(super) struct Starting {
+    /// Its limits are still those asked for.
+    coordinator: RuntimeCoordinator,
+    loaded: Receiver<Limits>,
+}
+
+struct RankThreads {
+    /// The way to the leaders. Closing it stops the ranks.
+    front: Arc<Front>,
+    by_rank: Vec<(usize, JoinHandle<Result<(), RuntimeError>>)>,
+}
+
+impl RuntimeCoordinator {
+    /// Resolves the plan with the job's other processes, and starts loading this process's ranks.
+    pub fn start(artifacts: &Arc<ModelArtifacts>, config: RuntimeConfig) -> Result<Starting, RuntimeError> {
+        Self::start_ranks(artifacts, &config)
+            .inspect_err(|error| config.parallel.job.iter().for_each(|job| _ = job.comm.abort(error)))
+    }
+
+    fn start_ranks(artifacts: &Arc<ModelArtifacts>, config: &RuntimeConfig) -> Result<Starting, RuntimeError> {
+        let setup = Setup::resolve(artifacts.config(), config)?;
+        let assets = Arc::new(Assets::open(artifacts, config, setup.dtype)?);
+        let (plan, comms) = muster::muster(&config.parallel, &setup, &assets)?;
+        let (plan, [.., replicas]) = (Arc::new(plan.clone()), plan.sizes());
+        if plan.n_ranks() > 1 && comms.iter().any(|comm| comm.rank() == 0) {
+            tracing::info!(target: "rankwise::startup", "{plan}");
+        }
+        activity::watch(&comms[0]);
+
+        let (report, loaded) = mpsc::channel();
+        let mut threads = RankThreads { front: Front::new(config, replicas), by_rank: Vec::new() };
+        for (index, comm) in comms.iter().enumerate() {
+            let (rank, ordinal) = (comm.rank(), config.parallel.local_rank_devices.get(index).copied());
+            let desks = (0..replicas).filter(|_| rank == 0).map(|replica| Desk::new(threads.front.clone(), replica));
+            let thread = setup.for_rank(artifacts.config(), &plan, rank, ordinal).and_then(|plan| {
+                let (comm, assets, loaded) = (comm.clone(), assets.clone(), report.clone());
+                let task = RankTask { comm, plan, assets, loaded, desks: desks.collect() };
+                let thread = std::thread::Builder::new().name(format!("rank-{rank}"));
+                thread.spawn(move || task.run()).map_err(|_| RuntimeError::Thread(rank))
+            });
+            // The ranks that have started wait for this one.
+            threads.by_rank.push((rank, thread.inspect_err(|error| _ = comm.abort(error))?));
+        }
+        let (adapters, device, limits) = (assets.adapters.clone(), setup.device(), setup.limits);
+        Ok(Starting { coordinator: Self { threads, plan, adapters, device, limits }, loaded })
+    }
+
+    pub fn owns_global_rank(&self, rank: usize) -> bool {
+        self.threads.by_rank.iter().any(|(own, _)| *own == rank)
+    }
+
+    pub fn plan(&self) -> &ParallelPlan {
+        &self.plan
+    }
+
+    pub fn adapters(&self) -> &Adapters {
+        &self.adapters
+    }
+
+    pub fn device(&self) -> DeviceKind {
+        self.device
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.threads.by_rank.iter().any(|(_, thread)| thread.is_finished())
+    }
+
+    pub fn front(&self) -> &Front {
+        &self.threads.front
+    }
+
+    /// Stops the ranks, and returns their first failure.
+    pub fn join(&mut self) -> Result<(), RuntimeError> {
+        self.threads.join()
+    }
+}
+
+impl Starting {
+    pub fn owns_global_rank(&self, rank: usize) -> bool {
+        self.coordinator.owns_global_rank(rank)
+    }
+
+    /// Waits until every rank of this process has loaded.
+    pub fn ready(self) -> Result<RuntimeCoordinator, RuntimeError> {
+        let Self { mut coordinator, loaded } = self;
+        match loaded.iter().nth(coordinator.threads.by_rank.len() - 1) {
+            Some(limits) => Ok(RuntimeCoordinator { limits, ..coordinator }),
+            None => Err(coordinator.join().err().unwrap_or(RuntimeError::Thread(0))),
+        }
+    }
+}
+
+impl RankThreads {
+    fn join(&mut self) -> Result<(), RuntimeError> {
+        self.front.close();
+        let ended =
+            self.by_rank.drain(..).map(|(rank, thread)| thread.join().unwrap_or(Err(RuntimeError::Thread(rank))));
+        first_failure(ended)
+    }
+}
+
+impl Drop for RankThreads {
+    fn drop(&mut self) {
+        let _ = self.join();
+    }
+}
+
+/// The failure that caused the others.
+fn first_failure(endings: impl Iterator<Item = Result<(), RuntimeError>>) -> Result<(), RuntimeError> {
+    let echo =
+        |error: &RuntimeError| (error.is_peer_failure(), matches!(error, RuntimeError::Comm(CommError::Aborted(_))));
+    endings.filter_map(Result::err).min_by_key(echo).map_or(Ok(()), Err)
+}
+
+/// The life of one rank's thread.
+struct RankTask {
+    /// The group of all ranks.
+    comm: HostComm,
+    plan: RankPlan,
+    assets: Arc<Assets>,
+    loaded: Sender<Limits>,
+    /// Rank 0 has one for each replica, and the others none.
+    desks: Vec<Desk>,
+}
+
+impl RankTask {
+    fn run(self) -> Result<(), RuntimeError> {
+        let Setup { dtype, limits, .. } = self.plan.setup;
+        let (comm, geometry) = (self.comm.clone(), self.plan.shard.geometry(self.assets.model.config(), dtype));
+        let ended = match self.plan.placement {
+            Placement::Cpu { threads } => self.run_on(|groups| CpuBackend::new(geometry, limits, groups, threads)),
+            Placement::Cuda { ordinal, utilization } => {
+                self.run_on(|groups| CudaBackend::new(geometry, limits, groups, ordinal, utilization))
+            }
+        };
+        ended.inspect_err(|error| _ = comm.abort(error))
+    }
+
+    fn run_on<B: Backend>(self, open: impl FnOnce(Groups) -> backend::Result<B>) -> Result<(), RuntimeError> {
+        let Self { comm, plan, assets, loaded, desks } = self;
+        let loading = comm.busy();
+        activity::note_placement(plan.placement);
+        let groups = muster::groups(&comm, &plan)?;
+        let mut rank = LlmRankRuntime::load(open(groups.clone())?, groups, &plan, &assets)?;
+        let _ = loaded.send(rank.terms.limits);
+        drop((loading, loaded, assets));
+        let served = if desks.is_empty() { rank.follow() } else { driver::lead_all(&mut rank, &plan.plan, desks) };
+        // Before the rank is dropped, which may wait for its peers.
+        served.and_then(|()| rank.leave()).inspect_err(|error| _ = comm.abort(error))
+    }
+}
