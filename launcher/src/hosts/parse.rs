@@ -108,6 +108,13 @@ fn names_and_slots(entry: &str) -> Result<(Vec<String>, Option<&str>), String> {
             quoted(pattern)
         ));
     }
+    // A resolver would read a bare number as an address.
+    if names.iter().any(|name| name.bytes().all(|byte| byte.is_ascii_digit())) {
+        return Err(format!(
+            "{} is a number, not a host name; write names in full, as in gpu01,gpu02, or as gpu[01,02]",
+            quoted(pattern)
+        ));
+    }
     Ok((names, slots))
 }
 

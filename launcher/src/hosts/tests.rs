@@ -68,6 +68,8 @@ fn a_malformed_line_is_named() {
         "b 4",
         "b:",
         "b,,c",
+        "b01,02",
+        "b01,02:4",
         "b port=65536",
         "b gpus=0,0",
         "slots=2",
