@@ -6,7 +6,7 @@ use anyhow::Result;
 use rand::prelude::*;
 use rankwise::backend::cuda::{DeviceSampler, HostStaged, SampleRow};
 use rankwise::comm::HostComm;
-use rankwise::sampling::{HostSampler, SamplingParams, SequenceSampling, derive_seed};
+use rankwise::sampling::{HostSampler, Pick, Picking, SamplingParams, SequenceSampling, derive_seed};
 use rankwise::{Slot, Token};
 use rankwise_kernels::cpu::KernelSet;
 use rankwise_kernels::cuda::{Buffer, Device, Event, Stream};
@@ -52,7 +52,8 @@ fn time_host(params: &SamplingParams, rows: usize, logits: &[f32]) -> Result<Dur
     best_of(|| {
         let start = Instant::now();
         for position in 512..512 + CALLS {
-            sampler.sample(&slots(rows).map(|slot| (slot, position)).collect::<Vec<_>>(), &logits[..rows * VOCAB])?;
+            let picks: Vec<_> = slots(rows).map(|slot| Pick { slot, position, picking: Picking::Next }).collect();
+            sampler.sample(&picks, &[], &logits[..rows * VOCAB])?;
         }
         Ok(start.elapsed())
     })

@@ -2,16 +2,15 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, cast_slice_mut, zeroed_vec};
+use bytemuck::cast_slice;
 use rankwise_kernels::cpu::KernelSet;
+use rankwise_kernels::sampler::Mentions;
 use rankwise_kernels::sampler::cpu::{self, Shard};
-use rankwise_kernels::sampler::{
-    CONTENDERS, Contender, Key, Noise, Passes, Prefix, RADIX_BINS, RADIX_ROUNDS, Rule, log_probability,
-};
 use rankwise_kernels::topk::Selector;
 
-use super::{Logprobs, Sampled, SequenceSampling, SlotState};
-use crate::comm::{CommError, HostComm, RedOp};
+use super::rounds::{self, Row};
+use super::{Mask, Pick, Picking, Sampled, SequenceSampling, SlotState};
+use crate::comm::{CommError, HostComm};
 use crate::{Slot, Token};
 
 /// One rank's sampler. The ranks of `comm` hold consecutive parts of the vocabulary, and make the same calls.
@@ -21,38 +20,8 @@ pub struct HostSampler {
     slots: Vec<SlotState>,
     kernels: KernelSet,
     selector: Selector,
-    /// Copies of the rows that biases or penalties change.
+    /// Copies of the rows that biases, penalties or masks change.
     edited: Vec<Vec<f32>>,
-}
-
-/// A row on its way to a token.
-struct Row<'a> {
-    rule: Rule,
-    noise: Noise,
-    raw: Shard<'a>,
-    edited: Shard<'a>,
-    /// The best edited logit of all ranks.
-    best: Key,
-    /// The best raw logits of all ranks, for log-probabilities.
-    alternatives: Vec<Key>,
-    /// The tokens that may still win, best score first. A row that fails has none.
-    contenders: Vec<Key>,
-    /// Top-k keeps the tokens ahead of this, and perhaps some with its logit.
-    cutoff: Key,
-}
-
-impl Row<'_> {
-    fn needs(&self, passes: Passes) -> bool {
-        !self.contenders.is_empty() && self.rule.passes() >= passes
-    }
-
-    fn shortlist_len(&self) -> usize {
-        if self.rule.passes() == Passes::Shortlist { self.rule.top_k as usize } else { 1 }
-    }
-
-    fn contenders_len(&self) -> usize {
-        if self.rule.passes() == Passes::Race { 1 } else { CONTENDERS }
-    }
 }
 
 impl HostSampler {
@@ -68,203 +37,54 @@ impl HostSampler {
         self.slots[slot.index()] = SlotState::new(sequence, &self.vocab);
     }
 
-    /// Picks a token for each slot and position in `rows`, and counts it in the slot's penalties. *Collective.*
+    /// Counts `tokens`, which trials have added to the answer in `slot`, in its penalties.
+    pub fn accept(&mut self, slot: Slot, tokens: &[Token]) {
+        let state = &mut self.slots[slot.index()];
+        if state.rule.has_penalties != 0 {
+            state.mentions.add_answer(cast_slice(tokens), &self.vocab);
+        }
+    }
+
+    /// Gives the outcome of each of `picks`, within its mask if it has one. *Collective.*
     ///
     /// # Panics
-    /// Unless `logits` has this rank's vocabulary for each row, and each slot has been admitted.
-    pub fn sample(&mut self, rows: &[(Slot, u32)], logits: &[f32]) -> Result<Vec<Sampled>, CommError> {
+    /// Unless `logits` has this rank's vocabulary for each pick, and each slot has been admitted.
+    pub fn sample(&mut self, picks: &[Pick], masks: &[Mask], logits: &[f32]) -> Result<Vec<Sampled>, CommError> {
         let (width, first_token) = (self.vocab.len(), self.vocab.start as u32);
-        assert_eq!(logits.len(), rows.len() * width, "one row of logits for each slot");
-        self.edited.resize(self.edited.len().max(rows.len()), Vec::new());
-        let mut batch = Vec::with_capacity(rows.len());
-        for (index, (&(slot, position), copy)) in rows.iter().zip(&mut self.edited).enumerate() {
+        assert_eq!(logits.len(), picks.len() * width, "one row of logits for each pick");
+        self.edited.resize(self.edited.len().max(picks.len()), Vec::new());
+        let mut allowed = vec![None; picks.len()];
+        masks.iter().for_each(|mask| allowed[mask.pick as usize] = Some(&mask.allowed));
+        let mut batch = Vec::with_capacity(picks.len());
+        for (index, (&Pick { slot, position, ref picking }, copy)) in picks.iter().zip(&mut self.edited).enumerate() {
             let SlotState { rule, biases, mentions } = &self.slots[slot.index()];
             let raw = Shard { logits: &logits[index * width..][..width], first_token, kernels: self.kernels };
             let mut edited = raw;
-            if !biases.is_empty() || !mentions.is_empty() {
+            let scored = if let Picking::Score(token) = picking { Some(*token) } else { None };
+            if scored.is_none() && (!biases.is_empty() || rule.has_penalties != 0 || allowed[index].is_some()) {
+                let mut ahead = Mentions::default();
+                if let Picking::Trial(path) = picking
+                    && rule.has_penalties != 0
+                {
+                    ahead.add_answer(cast_slice(path), &self.vocab);
+                }
                 raw.logits.clone_into(copy);
-                cpu::edit(copy, rule, biases, mentions, position);
+                cpu::edit(copy, rule, biases, [mentions, &ahead], position);
+                if let Some(allowed) = allowed[index] {
+                    cpu::mask(self.kernels, copy, self.vocab.start, allowed);
+                }
                 edited.logits = copy;
             }
-            batch.push(Row {
-                rule: *rule,
-                noise: Noise::new(rule.seed, position),
-                raw,
-                edited,
-                best: Key::NONE,
-                alternatives: Vec::new(),
-                contenders: Vec::new(),
-                cutoff: Key::last(),
-            });
+            batch.push(Row::new(*rule, position, [raw, edited], scored));
         }
-
-        shortlist(&self.comm, &mut self.selector, &mut batch)?;
-        race(&self.comm, needing(&mut batch, Passes::Race))?;
-        find_cutoffs(&self.comm, &mut self.selector, needing(&mut batch, Passes::Cutoff))?;
-        // The best score is usually kept, so the other contenders are tallied only where it is not.
-        let unsettled = tally(&self.comm, needing(&mut batch, Passes::Tally), 1)?;
-        tally(&self.comm, unsettled, CONTENDERS)?;
-        let outcomes = report(&self.comm, &batch)?;
-
-        for (&(slot, _), outcome) in rows.iter().zip(&outcomes) {
-            let state = &mut self.slots[slot.index()];
-            if let Sampled::Token(token, _) = outcome
-                && state.rule.has_penalties != 0
-            {
-                state.mentions.add_answer(&[token.0], &self.vocab);
+        let outcomes = rounds::settle(&self.comm, &mut self.selector, batch)?;
+        for (pick, outcome) in picks.iter().zip(&outcomes) {
+            if let (Picking::Next, Sampled::Token(token, _)) = (&pick.picking, outcome) {
+                self.accept(pick.slot, &[*token]);
             }
         }
         Ok(outcomes)
     }
-}
-
-fn needing<'b, 'a>(batch: &'b mut [Row<'a>], passes: Passes) -> Vec<&'b mut Row<'a>> {
-    batch.iter_mut().filter(|row| row.needs(passes)).collect()
-}
-
-/// Every rank's list, to be read piece by piece. Nothing is exchanged if the lists are empty.
-struct Gathered<T> {
-    all: Vec<T>,
-    each: usize,
-    read: usize,
-}
-
-impl<T: Pod> Gathered<T> {
-    fn new(comm: &HostComm, mine: &[T]) -> Result<Self, CommError> {
-        let mut all = zeroed_vec(mine.len() * comm.n_ranks());
-        if !mine.is_empty() {
-            comm.all_gather_slice(mine, &mut all)?;
-        }
-        Ok(Self { all, each: mine.len(), read: 0 })
-    }
-
-    /// The next `len` entries of each rank.
-    fn take(&mut self, len: usize) -> Vec<T> {
-        let piece = self.read..self.read + len;
-        self.read = piece.end;
-        self.all.chunks(self.each).map(|list| &list[piece.clone()]).collect::<Vec<_>>().concat()
-    }
-}
-
-/// Sums `values`, which are made of `u64`s, over the ranks.
-fn sum<T: Pod>(comm: &HostComm, values: &mut [T]) -> Result<(), CommError> {
-    if values.is_empty() { Ok(()) } else { comm.all_reduce(cast_slice_mut::<T, u64>(values), RedOp::Sum) }
-}
-
-/// Merges the ranks' best tokens. That settles the rows with a small top-k, and gives the others their maximum.
-fn shortlist(comm: &HostComm, selector: &mut Selector, rows: &mut [Row]) -> Result<(), CommError> {
-    let mut mine = Vec::new();
-    for row in &*rows {
-        row.edited.shortlist(selector, row.shortlist_len(), &mut mine);
-        if row.rule.logprobs > 0 {
-            row.raw.shortlist(selector, row.rule.logprobs as usize, &mut mine);
-        }
-    }
-    let mut lists = Gathered::new(comm, &mine)?;
-    let mut merged = |len| cpu::merge(lists.take(len), len);
-    for row in rows {
-        let best = merged(row.shortlist_len());
-        row.alternatives = merged(row.rule.logprobs as usize);
-        if let Some(&first) = best.first().filter(|&&first| first != Key::FAILED) {
-            row.best = first;
-            row.contenders.extend(row.rule.pick(&best, row.noise));
-        }
-    }
-    Ok(())
-}
-
-/// Finds each row's contenders.
-fn race(comm: &HostComm, rows: Vec<&mut Row>) -> Result<(), CommError> {
-    let mut mine = Vec::new();
-    for row in &rows {
-        let mut contenders = row.edited.race(&row.rule, row.noise, row.best);
-        if contenders.len() > CONTENDERS {
-            contenders = vec![Contender { logit: Key::FAILED, score: Key::FAILED }];
-        }
-        contenders.resize(row.contenders_len(), Contender::default());
-        mine.append(&mut contenders);
-    }
-    let mut lists = Gathered::new(comm, &mine)?;
-    for row in rows {
-        let contenders = cpu::unite(&lists.take(row.contenders_len()));
-        let has_failed = contenders.len() > CONTENDERS || contenders[0].logit == Key::FAILED;
-        row.contenders = if has_failed { Vec::new() } else { contenders.iter().map(|it| it.logit).collect() };
-    }
-    Ok(())
-}
-
-/// Finds each row's k-th logit, a byte at a time.
-fn find_cutoffs(comm: &HostComm, selector: &mut Selector, rows: Vec<&mut Row>) -> Result<(), CommError> {
-    let orders: Vec<_> = rows.iter().map(|row| row.edited.best_orders(selector, row.rule.top_k as usize)).collect();
-    // The bytes found so far, and the place wanted among the logits that start with them.
-    let mut searches: Vec<_> = rows.iter().map(|row| (0, u64::from(row.rule.top_k))).collect();
-    for round in 0..RADIX_ROUNDS {
-        let mut histograms: Vec<[u64; RADIX_BINS]> =
-            orders.iter().zip(&searches).map(|(orders, search)| cpu::histogram(orders, round, search.0)).collect();
-        sum(comm, &mut histograms)?;
-        for ((prefix, place), bins) in searches.iter_mut().zip(&histograms) {
-            let mut bin = RADIX_BINS - 1;
-            while bin > 0 && bins[bin] < *place {
-                *place -= bins[bin];
-                bin -= 1;
-            }
-            *prefix = *prefix << 8 | bin as u32;
-        }
-    }
-    for (row, (order, _)) in rows.into_iter().zip(searches) {
-        row.cutoff = Key::first_of(order).max(Key::last());
-    }
-    Ok(())
-}
-
-/// Drops those of each row's first `count` contenders that top-k and top-p do not keep. Returns the rows that lost any.
-fn tally<'b, 'a>(
-    comm: &HostComm,
-    mut rows: Vec<&'b mut Row<'a>>,
-    count: usize,
-) -> Result<Vec<&'b mut Row<'a>>, CommError> {
-    let tallied = |row: &Row| row.contenders.len().min(count);
-    let mut sums = Vec::new();
-    for row in &rows {
-        let marks = [&[row.cutoff], &row.contenders[..tallied(row)]].concat();
-        sums.extend(row.edited.tally(row.best.value(), row.rule.inverse_temperature, &marks));
-    }
-    sum(comm, &mut sums)?;
-    let mut rest = &sums[..];
-    rows.retain_mut(|row| {
-        let sums;
-        (sums, rest) = rest.split_at(1 + tallied(row));
-        let total = row.rule.total(row.cutoff, sums[0], row.best.value());
-        let dropped = sums[1..].partition_point(|&ahead| !row.rule.keeps(ahead, total));
-        row.contenders.drain(..dropped);
-        dropped > 0
-    });
-    Ok(rows)
-}
-
-/// Takes each row's first contender, with the log-probabilities that it asks for.
-fn report(comm: &HostComm, rows: &[Row]) -> Result<Vec<Sampled>, CommError> {
-    // The row's mass, and the bits of the winner's logit from the one rank that has it.
-    let share = |row: &Row| {
-        let (winner, max) = (row.contenders.first()?, row.alternatives.first()?.value());
-        let Prefix { mass, .. } = row.raw.tally(max, 1.0, &[Key::last()])[0];
-        Some([mass, row.raw.logit(winner.token()).map_or(0, f32::to_bits).into()])
-    };
-    let mut sums: Vec<[u64; 2]> = rows.iter().filter_map(share).collect();
-    sum(comm, &mut sums)?;
-    let mut sums = sums.into_iter();
-    let outcome = |row: &Row| {
-        let Some(winner) = row.contenders.first() else { return Sampled::Failed };
-        let logprobs = row.alternatives.first().and_then(|best| {
-            let [mass, bits] = sums.next()?;
-            let logprob = |logit| log_probability(logit, best.value(), mass);
-            let top = row.alternatives.iter().take(row.rule.logprobs as usize - 1);
-            let top = top.map(|key| (Token(key.token()), logprob(key.value()))).collect();
-            Some(Logprobs { logprob: logprob(f32::from_bits(bits as u32)), top })
-        });
-        Sampled::Token(Token(winner.token()), logprobs)
-    };
-    Ok(rows.iter().map(outcome).collect())
 }
 
 #[cfg(test)]
@@ -283,10 +103,14 @@ mod tests {
             self.iter_mut().for_each(|sampler| sampler.admit(slot, sequence));
         }
 
-        fn sample(&mut self, rows: &[(Slot, u32)], logits: &[f32]) -> Vec<Sampled> {
-            let outcomes = self[0].sample(rows, logits).unwrap();
+        fn accept(&mut self, slot: Slot, tokens: &[Token]) {
+            self.iter_mut().for_each(|sampler| sampler.accept(slot, tokens));
+        }
+
+        fn pick(&mut self, picks: &[Pick], masks: &[Mask], logits: &[f32]) -> Vec<Sampled> {
+            let outcomes = self[0].sample(picks, masks, logits).unwrap();
             for sampler in &mut self[1..] {
-                assert_eq!(sampler.sample(rows, logits).unwrap(), outcomes, "{}", sampler.kernels);
+                assert_eq!(sampler.sample(picks, masks, logits).unwrap(), outcomes, "{}", sampler.kernels);
             }
             outcomes
         }

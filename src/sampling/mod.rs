@@ -6,6 +6,7 @@ mod constraint;
 mod host;
 mod params;
 mod pick;
+mod rounds;
 mod state;
 mod validate;
 

@@ -51,6 +51,23 @@ pub(crate) fn get_column(dtype: DType, strip: &[f32], stride: usize, column: usi
     }
 }
 
+/// Copies the stored bytes of the value at each (block, column, depth) of adjacent blocks to `out`.
+#[inline(always)]
+pub(crate) fn gather(dtype: DType, blocks: &[f32], at: impl Fn(usize) -> [usize; 3], out: &mut [u8]) {
+    #[inline(always)]
+    fn copy<const SIZE: usize>(blocks: &[f32], index: impl Fn(usize) -> usize, out: &mut [u8]) {
+        let values = bytemuck::cast_slice::<f32, u8>(blocks).as_chunks::<SIZE>().0;
+        out.as_chunks_mut().0.iter_mut().enumerate().for_each(|(i, out)| *out = values[index(i)]);
+    }
+    let plain = |[block, column, depth]: [usize; 3]| (block * LANES + depth) * LANES + column;
+    let paired = |[block, column, depth]: [usize; 3]| (block * LANES + (depth & !1)) * LANES + 2 * column + depth % 2;
+    match dtype {
+        DType::Bf16 => copy::<2>(blocks, |i| paired(at(i)), out),
+        DType::F16 => copy::<2>(blocks, |i| plain(at(i)), out),
+        DType::F32 => copy::<4>(blocks, |i| plain(at(i)), out),
+    }
+}
+
 /// Writes `values`, stored as `dtype`, across the columns of adjacent blocks at one depth.
 pub(crate) fn put_depth(dtype: DType, blocks: &mut [f32], depth: usize, values: &[u8]) {
     let width = LANES * dtype.size();

@@ -5,10 +5,24 @@
 
 use std::io;
 
+use super::low_rank::Factors;
 use super::memory::Region;
-use super::simd::{LANES, Lanes};
+use super::operand::Tile;
+use super::simd::{KernelSet, LANES, Lanes};
+use super::tile::{self, Ahead, Strips, Sums};
 use super::{Cpu, block};
 use crate::DType;
+
+/// What follows a product and its bias.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// Nothing.
+    Identity,
+    /// silu(gate) × up, where the first half of the matrix's rows is the gate and the second half is up.
+    GatedSilu,
+    /// GELU, by its tanh approximation.
+    GeluTanh,
+}
 
 /// A row-major matrix to pack.
 pub struct MatrixSource<'a> {
@@ -16,29 +30,35 @@ pub struct MatrixSource<'a> {
     pub rows: &'a [(DType, &'a [u8])],
     /// One value for each row.
     pub bias: Option<&'a [f32]>,
-    /// Whether the first half of the rows is the gate of the second half.
-    pub gated: bool,
+    /// What follows its products.
+    pub activation: Activation,
 }
 
-/// A packed matrix with its bias.
+/// A packed matrix with its bias and its adapters' deltas.
 pub struct Matrix {
     pub(super) words: Region,
     pub(super) dtype: DType,
     pub(super) shape: Shape,
     /// For each panel, or empty.
     pub(super) bias: Vec<[Lanes; 2]>,
+    /// By adapter.
+    pub(super) deltas: Vec<Option<Factors>>,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub(super) outputs: usize,
     pub(super) depth: usize,
-    pub(super) gated: bool,
+    activation: Activation,
 }
 
 impl Shape {
+    fn is_gated(&self) -> bool {
+        self.activation == Activation::GatedSilu
+    }
+
     pub(super) fn panels(&self) -> usize {
-        self.outputs.div_ceil(if self.gated { LANES } else { 2 * LANES })
+        self.outputs.div_ceil(if self.is_gated() { LANES } else { 2 * LANES })
     }
 
     pub(super) fn panel_words(&self, dtype: DType) -> usize {
@@ -48,7 +68,7 @@ impl Shape {
     /// The strip, the lane and the source row of each column of a panel that is not padding.
     fn sources(self, panel: usize) -> impl Iterator<Item = (usize, usize, usize)> {
         (0..2).flat_map(move |strip| {
-            let (half, first) = if self.gated { (strip, panel * LANES) } else { (0, (2 * panel + strip) * LANES) };
+            let (half, first) = if self.is_gated() { (strip, panel * LANES) } else { (0, (2 * panel + strip) * LANES) };
             (first..self.outputs.min(first + LANES)).map(move |row| (strip, row - first, half * self.outputs + row))
         })
     }
@@ -60,14 +80,35 @@ impl Matrix {
         self.shape.outputs
     }
 
-    /// Whether it is for [`Cpu::multiply_gated`].
-    pub fn is_gated(&self) -> bool {
-        self.shape.gated
+    /// The width of a product's input.
+    pub fn depth(&self) -> usize {
+        self.shape.depth
+    }
+
+    /// What follows its products. Unless that is nothing, it is for [`Cpu::multiply_activated`].
+    pub fn activation(&self) -> Activation {
+        self.shape.activation
+    }
+
+    /// Sets the first rows of `sums` to `tile` × one panel, without the bias.
+    #[inline(always)]
+    pub(super) fn multiply_panel(
+        &self,
+        set: KernelSet,
+        tile: &Tile<'_>,
+        panel: usize,
+        ahead: Ahead<'_>,
+        sums: &mut Sums,
+    ) {
+        let (block, panel_words) = (block::words(self.dtype), self.shape.panel_words(self.dtype));
+        let words = &self.words[panel * panel_words..][..panel_words];
+        let strips = Strips { words, dtype: self.dtype, starts: [0, block], stride: 2 * block, order: None, ahead };
+        tile::multiply(set, tile, &strips, sums.0.as_flattened_mut(), 2);
     }
 
     /// Reads back a row of a matrix that is not gated, which makes it an embedding table.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
-        assert!(!self.shape.gated && row < self.shape.outputs && out.len() == self.shape.depth);
+        assert!(!self.shape.is_gated() && row < self.shape.outputs && out.len() == self.shape.depth);
         let block = block::words(self.dtype);
         let start = row / (2 * LANES) * self.shape.panel_words(self.dtype) + row / LANES % 2 * block;
         block::get_column(self.dtype, &self.words[start..], 2 * block, row % LANES, out);
@@ -77,10 +118,11 @@ impl Matrix {
 impl Cpu {
     /// Packs a matrix, rounding it to this CPU's type. With f32, 16-bit weights stay so, since widening them is exact.
     pub fn pack(&mut self, source: &MatrixSource<'_>) -> io::Result<Matrix> {
-        let &MatrixSource { rows, bias, gated } = source;
+        let &MatrixSource { rows, bias, activation } = source;
+        let gated = activation == Activation::GatedSilu;
         let (stored, columns) = (rows[0].0, rows[0].1.len() / rows[0].0.size());
         assert!(columns > 0 && (!gated || rows.len().is_multiple_of(2)));
-        let shape = Shape { outputs: if gated { rows.len() / 2 } else { rows.len() }, depth: columns, gated };
+        let shape = Shape { outputs: if gated { rows.len() / 2 } else { rows.len() }, depth: columns, activation };
         let keep = self.dtype == DType::F32 && rows.iter().all(|row| row.0 == stored);
         let dtype = if keep { stored } else { self.dtype };
 
@@ -110,6 +152,6 @@ impl Cpu {
         };
         let bias =
             bias.map_or_else(Vec::new, |bias| (0..shape.panels()).map(|panel| panel_bias(bias, panel)).collect());
-        Ok(Matrix { words, dtype, shape, bias })
+        Ok(Matrix { words, dtype, shape, bias, deltas: Vec::new() })
     }
 }

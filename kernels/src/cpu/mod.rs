@@ -7,6 +7,7 @@
 mod attention;
 mod block;
 mod disjoint;
+mod low_rank;
 mod matrix;
 mod memory;
 mod norm;
@@ -20,10 +21,13 @@ mod testing;
 mod tests;
 mod tile;
 
-pub use attention::{Chunk, Heads, Layer, PAGE_TOKENS, PagedAttention, Rows};
-pub use matrix::{Matrix, MatrixSource};
+use std::sync::Arc;
+
+pub use attention::{Capacity, Chunk, Heads, Layer, PAGE_TOKENS, PagedAttention, Rows, Sight};
+pub use low_rank::Adapters;
+pub use matrix::{Activation, Matrix, MatrixSource};
 pub use memory::Floats;
-pub use norm::RmsNorm;
+pub use norm::Norm;
 pub use operand::Operand;
 pub use pool::ThreadPool;
 pub use simd::{KernelSet, UnknownKernelSet};
@@ -34,7 +38,7 @@ use crate::DType;
 ///
 /// Matrices, operands and caches work only with the `Cpu` that made them, or one of the same set and type.
 pub struct Cpu {
-    pool: ThreadPool,
+    pool: Arc<ThreadPool>,
     arithmetic: Arithmetic,
     dtype: DType,
     arena: memory::Arena,
@@ -52,9 +56,23 @@ struct Arithmetic {
 impl Cpu {
     /// Starts `threads` threads, the caller included.
     pub fn new(set: KernelSet, dtype: DType, threads: usize) -> Self {
+        Self::on(Arc::new(ThreadPool::new(threads)), set, dtype)
+    }
+
+    /// The same threads and kernel set for another model, so that no second pool competes for the cores.
+    pub fn sibling(&self, dtype: DType) -> Self {
+        Self::on(Arc::clone(&self.pool), self.arithmetic.set, dtype)
+    }
+
+    fn on(pool: Arc<ThreadPool>, set: KernelSet, dtype: DType) -> Self {
         let (tile_rows, bf16_dot) = set.traits();
         let arithmetic = Arithmetic { set, tile_rows, narrow: bf16_dot && dtype == DType::Bf16 };
-        Self { pool: ThreadPool::new(threads), arithmetic, dtype, arena: memory::Arena::default() }
+        Self { pool, arithmetic, dtype, arena: memory::Arena::default() }
+    }
+
+    /// The kernel set.
+    pub fn kernels(&self) -> KernelSet {
+        self.arithmetic.set
     }
 
     /// The threads.

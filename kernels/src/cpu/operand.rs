@@ -6,10 +6,16 @@
 
 use std::ops::Range;
 
-use super::Arithmetic;
+use half::bf16;
+use half::slice::HalfFloatSliceExt;
+
 use super::disjoint::Disjoint;
 use super::memory::Floats;
-use super::simd::{LANES, Simd};
+use super::simd::{LANES, Simd, with_simd};
+use super::{Arithmetic, Cpu};
+
+/// The rows in a task that writes whole rows.
+pub(super) const TASK_ROWS: usize = 24;
 
 /// Rows of activations, ready to be multiplied.
 #[derive(Default)]
@@ -57,6 +63,40 @@ impl Layout {
     fn stride(&self) -> usize {
         self.height * segment_words(self.narrow)
     }
+
+    #[inline(always)]
+    fn row(&self, row: usize) -> usize {
+        row / self.height * self.segments() * self.stride() + row % self.height * segment_words(self.narrow)
+    }
+}
+
+impl Cpu {
+    /// Makes `out` an operand of `rows` × `depth` values. `fill` writes each row, given its index.
+    pub fn stage(&self, [rows, depth]: [usize; 2], out: &mut Operand, fill: impl Fn(usize, &mut [f32]) + Sync) {
+        self.stage_with(rows, depth, out, &fill);
+    }
+
+    // Not generic, so that it is compiled with the kernels.
+    fn stage_with(&self, rows: usize, depth: usize, out: &mut Operand, fill: &(dyn Fn(usize, &mut [f32]) + Sync)) {
+        let out = out.rewrite(self.arithmetic, rows, depth);
+        self.pool.run(rows.div_ceil(TASK_ROWS), |task| {
+            let mut values = vec![0.0; depth];
+            for row in task * TASK_ROWS..rows.min((task + 1) * TASK_ROWS) {
+                fill(row, &mut values);
+                // SAFETY: no other task has this row.
+                with_simd!(self.arithmetic.set, |s| unsafe { out.store_scaled(s, row, 0, &values, 1.0) });
+            }
+        });
+    }
+}
+
+impl Tile<'_> {
+    /// Some of the rows, counted from the first, at their first `segments` segments.
+    #[inline]
+    pub(crate) fn part(self, rows: Range<usize>, segments: usize) -> Self {
+        let words = &self.words[rows.start * segment_words(self.narrow)..];
+        Self { words, rows: self.rows.start + rows.start..self.rows.start + rows.end, segments, ..self }
+    }
 }
 
 impl Operand {
@@ -68,6 +108,20 @@ impl Operand {
     /// The number of values in a row.
     pub fn depth(&self) -> usize {
         self.layout.depth
+    }
+
+    /// Reads a row back. Staging it again gives the same bits.
+    pub fn read_row(&self, row: usize, out: &mut [f32]) {
+        assert!(row < self.rows() && out.len() == self.depth());
+        let (layout, start) = (self.layout, self.layout.row(row));
+        for (segment, out) in out.chunks_mut(LANES).enumerate() {
+            let words = &self.words[start + segment * layout.stride()..];
+            if layout.narrow {
+                bytemuck::cast_slice::<f32, bf16>(words)[..out.len()].convert_to_f32_slice(out);
+            } else {
+                out.copy_from_slice(&words[..out.len()]);
+            }
+        }
     }
 
     /// Gives the operand a new shape, whose values must all be written.
@@ -101,8 +155,7 @@ impl Writer<'_> {
     /// Where a row starts, for [`store`](Self::store).
     #[inline(always)]
     pub(crate) fn row(&self, row: usize) -> usize {
-        let layout = &self.layout;
-        row / layout.height * layout.segments() * layout.stride() + row % layout.height * segment_words(layout.narrow)
+        self.layout.row(row)
     }
 
     /// Where each row starts, in the tile whose first row is `first`. Operands with as many rows have the same tiles.

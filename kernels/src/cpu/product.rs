@@ -5,72 +5,89 @@
 
 use std::ops::Range;
 
+use super::Cpu;
 use super::disjoint::Disjoint;
-use super::matrix::Matrix;
+use super::low_rank::Adapters;
+use super::matrix::{Activation, Matrix};
 use super::memory::Floats;
 use super::operand::{Operand, Writer};
 use super::simd::{LANES, Lanes, Simd, prefetch, with_simd};
-use super::tile::{self, Ahead, MAX_ROWS, Strips};
-use super::{Cpu, block};
+use super::tile::{Ahead, Sums};
 
 /// The most rows in a band: few enough to stay in L2, and enough to hide the reading of the weights.
 const BAND_ROWS: usize = 128;
-/// How far a lone tile prefetches ahead of its loads, in words.
-const LEAD: usize = 1024;
 
 enum Output<'a> {
     Store(Disjoint<'a, f32>),
     Add(Disjoint<'a, f32>),
     Gated(Writer<'a>),
+    Gelu(Writer<'a>),
 }
 
-#[repr(align(64))]
-struct Sums([Lanes; 2 * MAX_ROWS]);
-
 impl Cpu {
-    /// out = input × matrixᵀ + bias, row-major.
-    pub fn multiply(&self, input: &Operand, matrix: &Matrix, out: &mut Floats) {
+    /// out = input × matrixᵀ + bias + each row's delta, row-major.
+    pub fn multiply(&self, input: &Operand, matrix: &Matrix, adapters: &mut Adapters, out: &mut Floats) {
+        assert_eq!(matrix.activation(), Activation::Identity);
         out.resize(input.rows() * matrix.outputs());
-        self.product(input, matrix, &Output::Store(Disjoint::new(out)));
+        self.product(input, matrix, adapters, &Output::Store(Disjoint::new(out)));
     }
 
-    /// out += input × matrixᵀ + bias, row-major.
-    pub fn multiply_add(&self, input: &Operand, matrix: &Matrix, out: &mut [f32]) {
-        assert_eq!(out.len(), input.rows() * matrix.outputs());
-        self.product(input, matrix, &Output::Add(Disjoint::new(out)));
+    /// Like [`multiply`](Self::multiply), and adds to `out`.
+    pub fn multiply_add(&self, input: &Operand, matrix: &Matrix, adapters: &mut Adapters, out: &mut [f32]) {
+        assert_eq!((out.len(), matrix.activation()), (input.rows() * matrix.outputs(), Activation::Identity));
+        self.product(input, matrix, adapters, &Output::Add(Disjoint::new(out)));
     }
 
-    /// out = silu(gate) × up, which are the two halves of input × matrixᵀ + bias.
-    pub fn multiply_gated(&self, input: &Operand, matrix: &Matrix, out: &mut Operand) {
-        self.product(input, matrix, &Output::Gated(out.rewrite(self.arithmetic, input.rows(), matrix.outputs())));
+    /// Like [`multiply`](Self::multiply), followed by the matrix's activation.
+    pub fn multiply_activated(&self, input: &Operand, matrix: &Matrix, adapters: &mut Adapters, out: &mut Operand) {
+        let out = out.rewrite(self.arithmetic, input.rows(), matrix.outputs());
+        let output = match matrix.activation() {
+            Activation::Identity => panic!("the matrix has no activation"),
+            Activation::GatedSilu => Output::Gated(out),
+            Activation::GeluTanh => Output::Gelu(out),
+        };
+        self.product(input, matrix, adapters, &output);
     }
 
-    fn product(&self, input: &Operand, matrix: &Matrix, output: &Output<'_>) {
-        assert!(input.depth() == matrix.shape.depth && matrix.is_gated() == matches!(output, Output::Gated(_)));
+    fn product(&self, input: &Operand, matrix: &Matrix, adapters: &mut Adapters, output: &Output<'_>) {
+        assert_eq!(input.depth(), matrix.depth());
+        let adapters = adapters.prepare(self, input, matrix).then_some(&*adapters);
         let set = self.arithmetic.set;
         let (panels, panel_words) = (matrix.shape.panels(), matrix.shape.panel_words(matrix.dtype));
-        let block = block::words(matrix.dtype);
         let bands = input.rows().div_ceil(BAND_ROWS);
         self.pool.run(bands * panels, |task| {
             let (band, panel) = (task / panels, task % panels);
             let tiles = input.tiles() * band / bands..input.tiles() * (band + 1) / bands;
-            let words = &matrix.words[panel * panel_words..][..panel_words];
             let pace = LANES.div_ceil(tiles.len());
-            let lead = if tiles.len() == 1 { LEAD } else { panel_words };
-            let mut sums = Sums([[0.0; LANES]; 2 * MAX_ROWS]);
-            for (pass, tile) in tiles.clone().enumerate() {
-                let ahead = Ahead { starts: &[lead + pass * panel_words / tiles.len()], pace };
-                let strips =
-                    Strips { words, dtype: matrix.dtype, starts: [0, block], stride: 2 * block, order: None, ahead };
-                let tile = input.tile(tile);
+            let (mut sums, mut deltas) = (Sums::default(), None);
+            for (pass, index) in tiles.clone().enumerate() {
+                let next_panel = Ahead { starts: &[panel_words + pass * panel_words / tiles.len()], pace };
+                let ahead = if tiles.len() == 1 { Ahead::STREAM } else { next_panel };
+                let tile = input.tile(index);
                 output.prefetch(matrix, panel, tile.rows.clone());
-                tile::multiply(set, &tile, &strips, &mut sums.0, 2);
-                let sums = &sums.0.as_chunks().0[..tile.rows.len()];
+                matrix.multiply_panel(set, &tile, panel, ahead, &mut sums);
+                if let Some(adapters) = adapters {
+                    adapters.add(self, matrix, index, panel, &mut sums, deltas.get_or_insert_default());
+                }
+                let sums = &sums.0[..tile.rows.len()];
                 // SAFETY: no other task has this panel and this tile.
                 with_simd!(set, |s| unsafe { output.finish(s, matrix, panel, tile.rows.start, sums) });
             }
         });
     }
+}
+
+/// x × sigmoid(`of`).
+#[inline(always)]
+fn times_sigmoid<S: Simd>(s: S, x: S::V, of: S::V) -> S::V {
+    s.div(x, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), of))))
+}
+
+/// x / 2 × (1 + tanh(y)), which is x × sigmoid(2y), for y = √(2/π) × (x + 0.044715 x³).
+#[inline(always)]
+fn gelu<S: Simd>(s: S, x: S::V) -> S::V {
+    const SLOPE: f32 = std::f32::consts::SQRT_2 * std::f32::consts::FRAC_2_SQRT_PI;
+    times_sigmoid(s, x, s.mul(x, s.mul_add(s.mul(x, x), s.splat(SLOPE * 0.044715), s.splat(SLOPE))))
 }
 
 impl Output<'_> {
@@ -109,9 +126,17 @@ impl Output<'_> {
             Self::Gated(out) => {
                 for (row, [gate, up]) in out.tile_rows(first_row).zip(sums) {
                     let (gate, up) = (s.add(s.load(gate), bias[0]), s.add(s.load(up), bias[1]));
-                    let silu = s.div(gate, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), gate))));
                     // SAFETY: a gated panel's columns are the segment of the same number.
-                    unsafe { out.store(s, row, panel, s.mul(silu, up)) };
+                    unsafe { out.store(s, row, panel, s.mul(times_sigmoid(s, gate, gate), up)) };
+                }
+            }
+            Self::Gelu(out) => {
+                for strip in 0..(matrix.outputs().div_ceil(LANES) - 2 * panel).min(2) {
+                    for (row, sums) in out.tile_rows(first_row).zip(sums) {
+                        let sum = s.add(s.load(&sums[strip]), bias[strip]);
+                        // SAFETY: this segment is one of the panel's two strips.
+                        unsafe { out.store(s, row, 2 * panel + strip, gelu(s, sum)) };
+                    }
                 }
             }
         }

@@ -1,11 +1,8 @@
 //! What the kernels' tests share.
 
-use half::bf16;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use super::operand::segment_words;
-use super::simd::LANES;
 use super::{Cpu, KernelSet, Operand};
 use crate::DType;
 
@@ -36,15 +33,8 @@ pub(super) fn rounded(dtype: DType, values: &[f32]) -> Vec<f32> {
 
 /// An operand's values, row-major.
 pub(super) fn unstage(operand: &Operand) -> Vec<f32> {
-    let mut values = Vec::new();
-    for tile in (0..operand.tiles()).map(|index| operand.tile(index)) {
-        for (row, column) in (0..tile.rows.len()).flat_map(|row| (0..operand.depth()).map(move |column| (row, column)))
-        {
-            let words = &tile.words[column / LANES * tile.stride + row * segment_words(tile.narrow)..];
-            let narrow = || bytemuck::cast_slice::<f32, bf16>(words)[column % LANES].to_f32();
-            values.push(if tile.narrow { narrow() } else { words[column % LANES] });
-        }
-    }
+    let mut values = vec![0.0; operand.rows() * operand.depth()];
+    values.chunks_mut(operand.depth()).enumerate().for_each(|(row, out)| operand.read_row(row, out));
     values
 }
 

@@ -9,7 +9,12 @@ use super::simd::{Isa, KernelSet, LANES, Lanes, Simd, prefetch};
 use crate::DType;
 
 /// The most rows in a tile of any kernel set.
-pub(crate) const MAX_ROWS: usize = 12;
+const MAX_ROWS: usize = 12;
+
+/// The sums of one tile and two strips.
+#[derive(Default)]
+#[repr(align(64))]
+pub(crate) struct Sums(pub(crate) [[Lanes; 2]; MAX_ROWS]);
 
 /// The right side of a product: two strips of blocks.
 pub(crate) struct Strips<'a> {
@@ -31,6 +36,11 @@ pub(crate) struct Ahead<'a> {
     pub(crate) starts: &'a [usize],
     /// The words to advance for each cache line of the strips that is read.
     pub(crate) pace: usize,
+}
+
+impl Ahead<'_> {
+    /// For a lone tile that streams through memory: 4 KB ahead of its loads.
+    pub(crate) const STREAM: Self = Self { starts: &[1024], pace: LANES };
 }
 
 /// How a product's two sides are stored. These are constants because an enum cannot be a const parameter.

@@ -164,13 +164,38 @@ fn enter(contenders: &mut Vec<Contender>, new: Contender) {
     }
 }
 
-/// Applies a sequence's biases, penalties and mask to its logits for `position`.
-pub fn edit(logits: &mut [f32], rule: &Rule, biases: &[Bias], mentions: &Mentions, position: u32) {
+/// Applies a sequence's biases, penalties and held tokens to its logits for `position`. The penalties count the tokens
+/// `ahead` as part of the answer.
+pub fn edit(logits: &mut [f32], rule: &Rule, biases: &[Bias], [mentions, ahead]: [&Mentions; 2], position: u32) {
     for bias in biases {
         let logit = &mut logits[bias.column as usize];
-        *logit = if position < bias.held_until && !logit.is_nan() { f32::NEG_INFINITY } else { *logit + bias.add };
+        *logit = if position < bias.held_until { forbidden(*logit) } else { *logit + bias.add };
     }
+    let with_both = |(column, mention): (u32, u16)| {
+        (column, rule.penalize(logits[column as usize], mention.saturating_add(mentions.times(column))))
+    };
+    let ahead: Vec<_> = ahead.iter().map(with_both).collect();
     for (column, mention) in mentions.iter() {
         logits[column as usize] = rule.penalize(logits[column as usize], mention);
     }
+    ahead.into_iter().for_each(|(column, logit)| logits[column as usize] = logit);
+}
+
+/// Forbids each token t, from `first_token` on, unless bit `t % 32` of word `t / 32` allows it.
+pub fn mask(kernels: KernelSet, logits: &mut [f32], first_token: usize, allowed: &[u32]) {
+    let word = |index: usize| u64::from(allowed.get(index).copied().unwrap_or(0));
+    with_simd!(kernels, |_simd| {
+        for (logits, index) in logits.chunks_mut(32).zip(first_token / 32..) {
+            let bits = ((word(index) | word(index + 1) << 32) >> (first_token % 32)) as u32;
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if bits >> bit & 1 == 0 { forbidden(*logit) } else { *logit };
+            }
+        }
+    });
+}
+
+/// −∞, but for a NaN, which must still fail its row.
+#[inline(always)]
+fn forbidden(logit: f32) -> f32 {
+    if logit.is_nan() { logit } else { f32::NEG_INFINITY }
 }

@@ -164,6 +164,11 @@ impl Mentions {
         self.0.is_empty()
     }
 
+    /// How often the answer has the token of `column`.
+    pub(super) fn times(&self, column: u32) -> u16 {
+        self.0.get(&column).map_or(0, |mention| mention - 1)
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = (u32, u16)> {
         self.0.iter().map(|(&column, &mention)| (column, mention))
     }

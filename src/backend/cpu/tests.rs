@@ -5,9 +5,10 @@ use std::thread;
 use serde_json::json;
 
 use super::*;
-use crate::backend::{Admission, Feed, Input, PageGrant, Sample};
+use crate::backend::{Admission, Backend, Feed, Input, PageGrant, Sample};
+use crate::comm::HostComm;
 use crate::model::{Decoder, ModelConfig, Shard, Weights};
-use crate::sampling::{SamplingParams, SequenceSampling};
+use crate::sampling::{Sampled, SamplingParams, SequenceSampling};
 use crate::{DType, Page, Slot, Token};
 
 const DTYPES: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];

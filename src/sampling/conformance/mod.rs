@@ -1,21 +1,31 @@
 //! The tests that every sampler must pass.
 
 pub mod reference;
+mod trials;
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use rand::prelude::*;
 
-use super::{Sampled, SamplingParams, SequenceSampling, derive_seed};
+pub use self::trials::*;
+use super::{Mask, Pick, Picking, Sampled, SamplingParams, SequenceSampling, derive_seed};
 use crate::comm::HostComm;
 use crate::{Slot, Token};
+
+/// The most picks in one call, which may be more than the slots.
+pub const MAX_PICKS: usize = 128;
 
 /// One rank's sampler.
 pub trait Subject {
     fn new(comm: HostComm, vocab: Range<usize>, max_seqs: usize) -> Self;
     fn admit(&mut self, slot: Slot, sequence: &SequenceSampling);
-    fn sample(&mut self, rows: &[(Slot, u32)], logits: &[f32]) -> Vec<Sampled>;
+    fn accept(&mut self, _: Slot, _: &[Token]) {}
+    fn pick(&mut self, picks: &[Pick], _: &[Mask], logits: &[f32]) -> Vec<Sampled> {
+        self.sample(&picks.iter().map(|pick| (pick.slot, pick.position)).collect::<Vec<_>>(), logits)
+    }
+    fn sample(&mut self, _: &[(Slot, u32)], _: &[f32]) -> Vec<Sampled> {
+        unimplemented!()
+    }
 }
 
 /// Makes the suite's tests for one [`Subject`], each with the given attributes.
@@ -24,6 +34,7 @@ macro_rules! conformance_tests {
         conformance_tests!(@each $subject, { $(#[$attribute])* },
             mixed_batches_match_a_sort,
             shards_agree_to_the_bit,
+            masks_trials_and_scores_match_a_sort,
             frequencies_follow_the_exact_distribution,
             a_row_with_too_many_contenders_fails_alone
         );
@@ -41,11 +52,13 @@ macro_rules! conformance_tests {
 }
 pub(crate) use conformance_tests;
 
-/// Admissions, then one call on whole rows of logits.
+/// Acceptances, admissions, then one call on whole rows of logits.
 #[derive(Default)]
 pub struct Batch {
+    accepted: Vec<(Slot, Vec<Token>)>,
     admitted: Vec<(Slot, SequenceSampling)>,
-    rows: Vec<(Slot, u32)>,
+    picks: Vec<Pick>,
+    masks: Vec<Mask>,
     logits: Vec<Vec<f32>>,
 }
 
@@ -55,9 +68,11 @@ pub fn run<S: Subject>(bounds: &[usize], batches: &[Batch]) -> Vec<Sampled> {
     let rank = |comm, vocab: Range<usize>| {
         let mut sampler = S::new(comm, vocab.clone(), slots);
         let step = |batch: &Batch| {
+            assert!(batch.picks.len() <= MAX_PICKS);
+            batch.accepted.iter().for_each(|(slot, tokens)| sampler.accept(*slot, tokens));
             batch.admitted.iter().for_each(|(slot, sequence)| sampler.admit(*slot, sequence));
             let shards: Vec<_> = batch.logits.iter().map(|row| &row[vocab.clone()]).collect();
-            sampler.sample(&batch.rows, &shards.concat())
+            sampler.pick(&batch.picks, &batch.masks, &shards.concat())
         };
         batches.iter().flat_map(step).collect::<Vec<_>>()
     };
@@ -73,6 +88,10 @@ pub fn run<S: Subject>(bounds: &[usize], batches: &[Batch]) -> Vec<Sampled> {
 
 fn one_of<T: Copy>(rng: &mut StdRng, choices: &[T]) -> T {
     *choices.choose(rng).unwrap()
+}
+
+fn next(slot: Slot, position: u32) -> Pick {
+    Pick { slot, position, picking: Picking::Next }
 }
 
 fn sequence(params: SamplingParams) -> SequenceSampling {
@@ -148,27 +167,13 @@ pub fn mixed_batches(vocab: usize, slots: u32, rounds: usize) -> Vec<Batch> {
             running.shuffle(rng);
             for (slot, sequence, logits) in &running[step / 2..] {
                 batch.admitted.extend((step == 0).then(|| (*slot, sequence.clone())));
-                batch.rows.push((*slot, (sequence.history.len() + step) as u32));
+                batch.picks.push(next(*slot, (sequence.history.len() + step) as u32));
                 batch.logits.push(logits.clone());
             }
             batches.push(batch);
         }
     }
     batches
-}
-
-fn run_reference(batches: &[Batch]) -> Vec<Sampled> {
-    let (mut sequences, mut outcomes) = (HashMap::new(), Vec::new());
-    for batch in batches {
-        sequences.extend(batch.admitted.iter().cloned());
-        for ((slot, position), logits) in batch.rows.iter().zip(&batch.logits) {
-            let sequence = sequences.get_mut(slot).unwrap();
-            if let Sampled::Token(token, _) = outcomes.push_mut(reference::sample(sequence, *position, logits)) {
-                sequence.history.push(*token);
-            }
-        }
-    }
-    outcomes
 }
 
 fn assert_matches(outcomes: &[Sampled], expected: &[Sampled]) {
@@ -190,7 +195,7 @@ fn assert_matches(outcomes: &[Sampled], expected: &[Sampled]) {
 pub fn mixed_batches_match_a_sort<S: Subject>() {
     for (vocab, slots, rounds) in [(1, 4, 5), (5, 12, 10), (300, 24, 20), (4096, 8, 10), (9001, 6, 5)] {
         let batches = mixed_batches(vocab, slots, rounds);
-        assert_matches(&run::<S>(&[0, vocab], &batches), &run_reference(&batches));
+        assert_matches(&run::<S>(&[0, vocab], &batches), &reference::run(&batches));
     }
 }
 
@@ -198,7 +203,7 @@ pub fn shards_agree_to_the_bit<S: Subject>() {
     let vocab = 4500;
     let batches = mixed_batches(vocab, 8, 10);
     let whole = run::<S>(&[0, vocab], &batches);
-    assert_matches(&whole, &run_reference(&batches));
+    assert_matches(&whole, &reference::run(&batches));
     // Uneven shards, of which one is empty and one shorter than a top-k.
     let cuts = [4200, 1501, 1501, 17, 3000, 2048, 777];
     for shards in 2..=8 {
@@ -221,8 +226,9 @@ pub fn frequencies_follow_the_exact_distribution<S: Subject>() {
                     (Slot(slot), sequence(SamplingParams { seed: derive_seed(7, slot.into()), ..params.clone() }))
                 })
                 .collect(),
-            rows: (0..slots).map(|slot| (Slot(slot), position)).collect(),
+            picks: (0..slots).map(|slot| next(Slot(slot), position)).collect(),
             logits: vec![logits.clone(); slots as usize],
+            ..Batch::default()
         };
         let mut seen = vec![0.0; vocab];
         for outcome in run::<S>(&[0, vocab], &(0..positions).map(batch).collect::<Vec<_>>()) {
@@ -230,7 +236,7 @@ pub fn frequencies_follow_the_exact_distribution<S: Subject>() {
             seen[token.index()] += 1.0;
         }
 
-        let kept = reference::kept(&sequence(params.clone()), 0, &logits);
+        let kept = reference::kept(&sequence(params.clone()), 0, &logits, None);
         let (draws, mass) = (f64::from(slots * positions), kept.iter().map(|it| it.1.exp()).sum::<f64>());
         let cells = kept.iter().map(|&(token, scaled)| (seen[token as usize], draws * scaled.exp() / mass));
         assert_eq!(cells.clone().map(|it| it.0).sum::<f64>(), draws, "a dropped token was picked: {params:?}");
@@ -252,10 +258,11 @@ pub fn a_row_with_too_many_contenders_fails_alone<S: Subject>() {
     };
     let batches = [Batch {
         admitted: (0..3).map(|slot| (Slot(slot), sequence.clone())).collect(),
-        rows: (0..3).map(|slot| (Slot(slot), 0)).collect(),
+        picks: (0..3).map(|slot| next(Slot(slot), 0)).collect(),
         logits: vec![row(65), row(64), row(200)],
+        ..Batch::default()
     }];
-    let expected = [Sampled::Failed, reference::sample(&sequence, 0, &row(64)), Sampled::Failed];
+    let expected = [Sampled::Failed, reference::sample(&sequence, 0, &row(64), None), Sampled::Failed];
     for bounds in [&[0, 200][..], &[0, 40, 200]] {
         assert_eq!(run::<S>(bounds, &batches), expected);
     }

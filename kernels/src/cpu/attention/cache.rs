@@ -5,9 +5,13 @@
 //!
 //! The order in memory is shelf, layer, head, page, where a *shelf* is 16 consecutive pages. A head's cells of
 //! consecutive pages are thus one stream, and only the shelves in use are ever backed.
+//!
+//! Attention gives the places that a query does not see a weight of zero, which would not hide a NaN. So every stored
+//! value is finite: a token whose value is not gets a key of NaN instead, which reaches only the queries that see it.
 
 use std::io;
 
+use super::Heads;
 use crate::DType;
 use crate::cpu::block;
 use crate::cpu::memory::{Arena, Region};
@@ -28,15 +32,29 @@ pub(super) struct Layout {
     pub(super) dtype: DType,
     /// The words of a cell's keys, and of its values.
     pub(super) half_cell: usize,
-    layers: usize,
+    pub(super) layers: usize,
     kv_heads: usize,
+    head_dim: usize,
+    /// The cells of all pages. Those of the spare pages follow.
+    cells: usize,
+    spare_pages: usize,
+}
+
+/// Where a token lies in the cache.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    /// The first cell of its page.
+    pub(super) page: u32,
+    pub(super) index: usize,
 }
 
 impl Cache {
-    pub(super) fn new(dtype: DType, pages: usize, layers: usize, kv_heads: usize, head_dim: usize) -> io::Result<Self> {
+    pub(super) fn new(dtype: DType, heads: &Heads, pages: usize, spare_pages: usize) -> io::Result<Self> {
+        let (layers, kv_heads, head_dim) = (heads.layers, heads.query_groups.len(), 2 * heads.frequencies.len());
         let half_cell = head_dim.div_ceil(LANES) * block::words(dtype);
-        let layout = Layout { dtype, half_cell, layers, kv_heads };
         let cells = pages.next_multiple_of(SHELF_PAGES) * layers * kv_heads;
+        let layout = Layout { dtype, half_cell, layers, kv_heads, head_dim, cells, spare_pages };
+        let cells = cells + (spare_pages.div_ceil(SHELF_PAGES) + layers) * kv_heads * SHELF_PAGES;
         assert!(u32::try_from(cells).is_ok(), "the KV cache has too many pages");
         Ok(Self { words: Arena::default().take(cells * layout.cell_words())?, layout })
     }
@@ -60,17 +78,48 @@ impl Layout {
         (first_cell as usize + (layer * self.kv_heads + kv_head) * SHELF_PAGES) * self.cell_words()
     }
 
-    /// Writes a token's key and value to its place in `cell`. `bytes` is scratch.
-    pub(super) fn put(&self, cell: &mut [f32], place: usize, key: &[f32], value: &[f32], bytes: &mut Vec<u8>) {
-        let (keys, values) = cell.split_at_mut(self.half_cell);
-        if place == 0 {
-            // Attention gives the unwritten places a weight of zero, which would not hide an old NaN.
-            values.fill(0.0);
+    /// The number of a spare page's first cell. It holds one layer at a time, so its layers overlap other spare pages'.
+    pub(super) fn spare_cell(&self, page: usize) -> u32 {
+        assert!(page < self.spare_pages, "a step has too many branches");
+        (self.cells + page / SHELF_PAGES * self.kv_heads * SHELF_PAGES + page % SHELF_PAGES) as u32
+    }
+
+    /// The word at which the spare pages start.
+    pub(super) fn spare_words_start(&self) -> usize {
+        self.cells * self.cell_words()
+    }
+
+    /// Sets `token` to the stored form of a key and then a value.
+    pub(super) fn encode(&self, key: &mut [f32], value: &[f32], token: &mut Vec<u8>) {
+        token.resize(2 * self.head_dim * self.dtype.size(), 0);
+        let (key_bytes, value_bytes) = token.split_at_mut(self.head_dim * self.dtype.size());
+        // The least that rounds to infinity.
+        let overflow = match self.dtype {
+            DType::Bf16 => f32::from_bits(0x7f7f_8000),
+            DType::F16 => 65520.0,
+            DType::F32 => f32::INFINITY,
+        };
+        if value.iter().fold(true, |all, value| all & (value.abs() < overflow)) {
+            self.dtype.encode(value, value_bytes);
+        } else {
+            value_bytes.fill(0);
+            key.fill(f32::NAN);
         }
-        bytes.resize(key.len() * self.dtype.size(), 0);
-        self.dtype.encode(key, bytes);
-        block::put_column(self.dtype, keys, block::words(self.dtype), place, bytes);
-        self.dtype.encode(value, bytes);
-        block::put_depth(self.dtype, values, place, bytes);
+        self.dtype.encode(key, key_bytes);
+    }
+
+    /// Writes an [encoded](Self::encode) token to its place in `cell`.
+    pub(super) fn write(&self, cell: &mut [f32], place: usize, token: &[u8]) {
+        let ((keys, values), (key, value)) = (cell.split_at_mut(self.half_cell), token.split_at(token.len() / 2));
+        block::put_column(self.dtype, keys, block::words(self.dtype), place, key);
+        block::put_depth(self.dtype, values, place, value);
+    }
+
+    /// Reads what [`write`](Self::write) wrote.
+    pub(super) fn read(&self, cell: &[f32], place: usize, token: &mut Vec<u8>) {
+        token.resize(2 * self.head_dim * self.dtype.size(), 0);
+        let (key, value) = token.split_at_mut(self.head_dim * self.dtype.size());
+        block::gather(self.dtype, cell, |i| [i / LANES, place, i % LANES], key);
+        block::gather(self.dtype, &cell[self.half_cell..], |i| [i / LANES, i % LANES, place], value);
     }
 }

@@ -2,34 +2,18 @@
 
 use std::ops::Range;
 
-use super::PAGE_TOKENS;
+use super::batch::Sequence;
+use super::{Layer, PAGE_TOKENS, Rows, Sight};
 
 /// The pages in a *span*. Spans start at multiples of this, and a query's spans are merged in order.
 pub(super) const SPAN_PAGES: usize = 8;
 const SPAN: usize = SPAN_PAGES * PAGE_TOKENS;
 /// The most queries in a group.
 const GROUP_QUERIES: usize = 48;
-/// With fewer groups than this for each thread, decoding sequences are split by span.
+/// With fewer groups than this for each thread, groups are split by span.
 const GROUPS_PER_THREAD: usize = 4;
-
-/// The tokens that a step feeds one sequence, which are adjacent rows.
-pub(super) struct Sequence {
-    pub(super) rows: Range<usize>,
-    /// The position of the first.
-    pub(super) start: usize,
-    /// Where its page table starts in the step's tables.
-    pub(super) table: usize,
-    pub(super) samples: bool,
-}
-
-/// Tokens whose keys and values go to the same page.
-pub(super) struct Run {
-    pub(super) rows: Range<usize>,
-    /// The page's first cell.
-    pub(super) page: u32,
-    /// The first one's place in the page.
-    pub(super) place: usize,
-}
+/// The most partials that groups of several tokens may be split into, which bounds their memory.
+const MAX_PARTIALS: usize = 1 << 14;
 
 /// Queries that read the same keys and values: some of one sequence's tokens × one KV head's query heads.
 pub(super) struct Group {
@@ -42,6 +26,8 @@ pub(super) struct Group {
     position: usize,
     out_row: usize,
     window: usize,
+    /// The place that every query sees up to, at least.
+    horizon: usize,
     /// If the group is split, where its partials start: one for each span and query.
     pub(super) partials: Option<usize>,
 }
@@ -63,7 +49,7 @@ impl Group {
     pub(super) fn query(&self, index: usize) -> Query {
         let index = self.queries.start + index;
         let (token, head) = (index / self.heads.len(), self.heads.start + index % self.heads.len());
-        let end = self.position + token + 1;
+        let end = self.horizon.max(self.position + token + 1);
         Query {
             row: self.row + token,
             out_row: self.out_row + token,
@@ -110,21 +96,20 @@ impl Plan {
         (&self.groups[*group], spans.clone())
     }
 
-    pub(super) fn make(
-        &mut self,
-        sequences: &[Sequence],
-        query_groups: &[usize],
-        layer: &super::Layer<'_>,
-        threads: usize,
-    ) {
+    pub(super) fn make(&mut self, sequences: &[Sequence], query_groups: &[usize], layer: &Layer<'_>, threads: usize) {
         self.groups.clear();
         self.out_rows = 0;
         for sequence in sequences {
             let tokens = match layer.rows {
-                super::Rows::All => sequence.rows.len(),
-                super::Rows::Sampled => usize::from(sequence.samples),
+                Rows::All => sequence.rows.len(),
+                Rows::Kept => sequence.kept,
             };
             let skipped = sequence.rows.len() - tokens;
+            let (window, horizon) = match layer.sight {
+                Sight::Causal => (usize::MAX, 0),
+                Sight::Window(window) => (window, 0),
+                Sight::Whole => (usize::MAX, sequence.start + sequence.rows.len()),
+            };
             let mut head = 0;
             for (kv_head, &heads) in query_groups.iter().enumerate() {
                 self.groups.extend((0..tokens * heads).step_by(GROUP_QUERIES).map(|first| Group {
@@ -135,7 +120,8 @@ impl Plan {
                     row: sequence.rows.start + skipped,
                     position: sequence.start + skipped,
                     out_row: self.out_rows,
-                    window: layer.window.unwrap_or(usize::MAX),
+                    window,
+                    horizon,
                     partials: None,
                 }));
                 head += heads;
@@ -149,7 +135,8 @@ impl Plan {
         let scarce = threads > 1 && self.groups.len() < GROUPS_PER_THREAD * threads;
         for (index, group) in self.groups.iter_mut().enumerate() {
             let spans = group.spans();
-            if scarce && group.len() <= group.heads.len() && spans.len() > 1 {
+            let fits = group.len() <= group.heads.len() || self.partials + spans.len() * group.len() <= MAX_PARTIALS;
+            if scarce && fits && spans.len() > 1 {
                 group.partials = Some(self.partials);
                 self.split.push((index, self.partials));
                 self.partials += spans.len() * group.len();

@@ -1,7 +1,8 @@
 //! The norm and the rotation of a query or key head.
 
+use crate::cpu::norm::Moments;
 use crate::cpu::simd::{LANES, Simd};
-use crate::cpu::{RmsNorm, ThreadPool};
+use crate::cpu::{Norm, ThreadPool};
 
 /// The rows in a task.
 const TASK_ROWS: usize = 16;
@@ -34,18 +35,17 @@ impl Rotations {
 
     /// Norms `head` and rotates it as row `row` of the step, into `out`.
     #[inline(always)]
-    pub(super) fn apply<S: Simd>(&self, s: S, row: usize, norm: Option<RmsNorm<'_>>, head: &[f32], out: &mut [f32]) {
+    pub(super) fn apply<S: Simd>(&self, s: S, row: usize, norm: Option<Norm<'_>>, head: &[f32], out: &mut [f32]) {
         let pairs = self.frequencies.len();
         let (cos, sin) = self.table[row * 2 * pairs..][..2 * pairs].split_at(pairs);
-        let (head_low, head_high) = head.split_at(pairs);
         let (out_low, out_high) = out.split_at_mut(pairs);
-        let scale = s.splat(if let Some(norm) = norm { norm.scale(s, head) } else { 1.0 });
+        let moments = if let Some(norm) = norm { norm.moments(s, head) } else { Moments::default() };
         for at in (0..pairs).step_by(LANES) {
-            let (mut low, mut high) = (s.load_up_to(&head_low[at..]), s.load_up_to(&head_high[at..]));
-            if let Some(norm) = norm {
-                low = s.mul(s.mul(low, scale), s.load_up_to(&norm.weight[at..pairs]));
-                high = s.mul(s.mul(high, scale), s.load_up_to(&norm.weight[pairs + at..]));
-            }
+            let (low, high) = (at..pairs, pairs + at..2 * pairs);
+            let (low, high) = match norm {
+                Some(norm) => (norm.apply(s, head, low, moments), norm.apply(s, head, high, moments)),
+                None => (s.load_up_to(&head[low]), s.load_up_to(&head[high])),
+            };
             let (cos, sin) = (s.load_up_to(&cos[at..]), s.load_up_to(&sin[at..]));
             s.store_up_to(s.sub(s.mul(low, cos), s.mul(high, sin)), &mut out_low[at..]);
             s.store_up_to(s.add(s.mul(high, cos), s.mul(low, sin)), &mut out_high[at..]);
