@@ -15,7 +15,24 @@ fn suite(comm: HostComm) -> Outcome {
     float_sums_have_one_order(&comm)?;
     special_floats_agree(&comm)?;
     messages_keep_their_order_apart_from_collectives(&comm)?;
+    buffered_sends_need_no_receiver_yet(&comm)?;
     bad_arguments_cost_nothing(&comm)
+}
+
+/// Round a ring, each rank sends more than any transport buffers before it receives.
+fn buffered_sends_need_no_receiver_yet(comm: &HostComm) -> Outcome {
+    let (line, rank, n) = (comm.buffered(), comm.rank(), comm.n_ranks());
+    if n == 1 {
+        return Ok(());
+    }
+    let (next, previous) = ((rank + 1) % n, (rank + n - 1) % n);
+    let mut data = vec![rank as u8; 5 << 20];
+    line.send_slice(&data, next)?;
+    line.send(&rank, next)?;
+    comm.sync(true)?;
+    line.recv_slice(&mut data, previous)?;
+    assert!(data == vec![previous as u8; 5 << 20] && line.recv::<usize>(previous)? == previous);
+    Ok(())
 }
 
 fn clock(id: libc::clockid_t) -> Duration {

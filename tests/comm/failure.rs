@@ -60,6 +60,20 @@ fn a_death_is_named_in_every_kind_of_wait() {
 }
 
 #[test]
+fn a_rank_stalled_on_its_device_is_named_whatever_its_other_threads_do() {
+    expect(impatient(Job::of_each_kind(3)), &[0, 1, 2], timed_out(1, Stall::Device), |comm| match comm.rank() {
+        1 => std::thread::scope(|scope| {
+            let aside = comm.aside();
+            scope.spawn(move || (aside.busy(), aside.recv::<u8>(2)).1);
+            let _on_device = comm.on_device();
+            assert!(comm.watch_calls().awaited().unwrap().starts_with("its device for "));
+            poll(&comm)
+        }),
+        rank => comm.recv(if rank == 0 { 2 } else { 1 }),
+    });
+}
+
+#[test]
 fn the_death_of_rank_0_is_named() {
     expect(Job::of_processes(4), &[1, 2, 3], failed(0, Cause::Died), |comm| {
         signal_if(&comm, 0, Signal::SIGKILL);

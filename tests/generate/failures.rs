@@ -11,7 +11,7 @@ use crate::harness::{answer, copy_of, generate, parse_lines, patch, ranks_of, ra
 #[track_caller]
 fn assert_one_message(model: impl AsRef<Path>, options: &str, prompt: &str, words: &str) {
     for ranks in ["", "-n 3", "-n 3 --comm thread"] {
-        let run = run(generate(&model, &format!("--raw {ranks} {options}")).arg(prompt), "");
+        let run = run(generate(&model, &format!("--raw --log-level warn {ranks} {options}")).arg(prompt), "");
         let message = run.stderr.trim_end();
         assert!(
             message.starts_with("error: ") && message.contains(words) && !message.contains('\n'),
@@ -101,7 +101,7 @@ fn an_invalid_request_costs_only_itself() {
 #[test]
 fn a_killed_rank_ends_the_job_and_is_named() {
     let logs = tempfile::tempdir().unwrap();
-    let mut command = generate(tiny("llama-default"), "-n 3 --max-tokens 2 --input - --log-dir");
+    let mut command = generate(tiny("llama-default"), "-n 3 --log-level warn --max-tokens 2 --input - --log-dir");
     command.arg(logs.path()).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut job = command.spawn().unwrap();
     let mut stdin = job.stdin.take().unwrap();

@@ -13,7 +13,7 @@ use crate::harness::{
     Finished, REQUEST, eventually, finish, first_numbers, generate_args, run, state, tokens_of_one_rank,
 };
 
-const HOSTS: [&str; 2] = ["--host", "node[1-3]"];
+const HOSTS: [&str; 2] = ["--hosts", "node[1-3]"];
 
 /// Starts `generate` on the three nodes, and returns once it has loaded and waits for requests.
 fn start_idle(cluster: &Cluster, options: &[&str]) -> Child {
@@ -60,20 +60,34 @@ fn three_nodes_talk_tcp_and_generate_the_tokens_of_one_rank() {
 }
 
 #[test]
+fn uneven_nodes_make_a_pipeline_and_replicas_with_the_tokens_of_one_rank() {
+    let cluster = Cluster::with_sshd();
+    fs::write(cluster.sandbox.path("requests"), REQUEST.repeat(4)).unwrap();
+    let mut command = cluster.command(&["rankwise"]);
+    command.args(generate_args()).args(["--hosts", "node1:4,node2:2,node3:2", "-n", "8", "--dp", "2"]);
+    let job = run(command.args(["--input", "requests"]));
+    let plan = "8 ranks on 3 nodes: tensor 2 × pipeline 2 × data 2\n";
+    assert!(job.status == Some(0) && (job.stderr.contains(plan) || !has_namespaces()), "{job:?}");
+    let tokens = |line| serde_json::from_str::<serde_json::Value>(line).unwrap()["token_ids"].clone();
+    assert_eq!(job.stdout.lines().map(tokens).collect::<Vec<_>>(), vec![serde_json::json!(tokens_of_one_rank()); 4]);
+    cluster.wait_until_nothing_runs();
+}
+
+#[test]
 fn a_killed_rank_agent_or_launcher_ends_the_model_everywhere() {
     let cluster = Cluster::with_sshd();
     let job = start_idle(&cluster, &[]);
     kill(cluster.rank_and_agent(1).0, Signal::SIGKILL).unwrap();
     let job = ended(&cluster, job);
     assert!(
-        job.status == Some(137) && job.stderr.starts_with("error: rank 1 on node2 was killed by SIGKILL"),
+        job.status == Some(137) && job.stderr.contains("\nerror: rank 1 on node2 was killed by SIGKILL"),
         "{job:?}"
     );
 
     let job = start_idle(&cluster, &[]);
     kill(cluster.rank_and_agent(2).1, Signal::SIGKILL).unwrap();
     let job = ended(&cluster, job);
-    assert!(job.stderr.starts_with("error: the node agent on node3 died (signal: 9"), "{job:?}");
+    assert!(job.stderr.contains("\nerror: the node agent on node3 died (signal: 9"), "{job:?}");
 
     let job = start_idle(&cluster, &[]);
     kill(cluster.launcher(&job), Signal::SIGKILL).unwrap();
@@ -90,7 +104,7 @@ fn a_cut_link_is_named_and_both_sides_clean_up() {
     cluster.output(&["ip", "link", "set", "node2", "down"]);
     let job = ended(&cluster, job);
     assert!(
-        job.status == Some(1) && job.stderr.starts_with("error: the node agent on node2 has not answered"),
+        job.status == Some(1) && job.stderr.contains("\nerror: the node agent on node2 has not answered"),
         "{job:?}"
     );
 }

@@ -64,7 +64,10 @@ fn a_timeout_logs_where_each_rank_is_and_ends_the_job() {
     });
     assert!(answered);
     let log = logs(&sandbox, &["--rank", "1"]).join("\n");
-    assert!(log.contains("entered broadcast from root 0") && log.contains("::follow\n"), "{log}");
+    assert!(
+        log.contains("entered broadcast from root 0") && log.contains("awaits rank 0") && log.contains("::follow\n"),
+        "{log}"
+    );
     assert!(log.contains("status: rank 1") && !log.contains("step 0") && !log.contains("attempt=1"), "{log}");
 }
 
