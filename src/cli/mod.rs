@@ -10,11 +10,13 @@ mod logging;
 mod logs;
 mod model;
 mod ranks;
+mod serve;
 mod status;
 
 use std::ffi::OsString;
+use std::io::Write;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 use self::exit::Status;
@@ -34,12 +36,18 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Generate(Box<generate::Generate>),
+    Serve(Box<serve::Serve>),
     Launch(Box<launch::Launch>),
     Logs(logs::Logs),
     Status(status::ShowStatus),
     Doctor(Box<doctor::Doctor>),
     #[command(subcommand)]
     Bench(Box<bench::Bench>),
+    /// Print a script that completes this command in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Runs this process's command line, and reports its error if it has one.
@@ -56,13 +64,23 @@ pub fn main() -> Status {
     logging::init(log_level);
     let result = match command {
         Command::Generate(generate) => generate.run(),
+        Command::Serve(serve) => serve.run(),
         Command::Bench(bench) => bench.run(),
         Command::Launch(launch) => launch.run(log_level),
         Command::Logs(logs) => logs.run(),
         Command::Status(status) => status.run(),
         Command::Doctor(doctor) => doctor.run(),
+        Command::Completions { shell } => print_completions(shell),
     };
     result.unwrap_or_else(|error| exit::report(&error))
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<Status> {
+    // The generator panics on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "rankwise", &mut script);
+    std::io::stdout().write_all(&script)?;
+    Ok(Status::SUCCESS)
 }
 
 /// Accepts mpirun's `-np` for `-n`. It is respelled only where clap trips over it, so a program's own `-np` is safe.

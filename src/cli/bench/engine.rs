@@ -1,8 +1,10 @@
-//! `rankwise bench engine`: whole requests through the library, on random prompts.
+//! `rankwise bench engine`: whole requests through the library or the server, on random prompts.
+
+mod http;
 
 use std::io::Write;
 use std::num::{NonZeroU16, NonZeroU32};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use anyhow::ensure;
@@ -15,7 +17,8 @@ use rankwise::runtime::{
 };
 use serde_json::json;
 
-use crate::cli::exit::Status;
+use self::http::Loopback;
+use crate::cli::exit::{Status, Usage};
 use crate::cli::model::ModelOptions;
 
 /// What a workload reports.
@@ -72,6 +75,10 @@ pub struct Engine {
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = workload_by_name)]
     workload: Vec<Workload>,
 
+    /// Stream the answers through the HTTP server, on loopback
+    #[arg(long)]
+    http: bool,
+
     /// Print a line of JSON for each figure
     #[arg(long)]
     json: bool,
@@ -92,13 +99,22 @@ fn workload_by_name(name: &str) -> Result<Workload, &'static str> {
 
 impl Engine {
     pub fn run(self) -> anyhow::Result<Status> {
+        if self.http && self.workload.iter().any(|workload| matches!(workload.4, StepTime)) {
+            return Err(Usage("the step- workloads time the model alone; leave out --http".into()).into());
+        }
         let started = Instant::now();
         self.model.run(|| Ok(()), || (), |runtime, ()| self.measure(runtime, started))
     }
 
-    fn measure(&self, runtime: &LlmInferenceRuntime, started: Instant) -> anyhow::Result<Status> {
+    fn measure(&self, runtime: &Arc<LlmInferenceRuntime>, started: Instant) -> anyhow::Result<Status> {
         let mut random = StdRng::seed_from_u64(0);
-        time(runtime, [1, 1, 1], Greedy, &mut random)?;
+        let mut draw = |sizes, sampling| requests(sizes, runtime.model_config().vocab, sampling, &mut random);
+        let server = self.http.then(|| Loopback::start(runtime)).transpose()?;
+        let time = |requests| match &server {
+            Some(server) => server.time(requests),
+            None => time(runtime, requests),
+        };
+        time(draw([1, 1, 1], Greedy))?;
         self.print("ready", started.elapsed().as_secs_f64(), "s")?;
 
         runtime.capture_decoding_cuda_graph();
@@ -113,10 +129,12 @@ impl Engine {
                 continue;
             }
             // One short run first, untimed, so that no figure includes loading a library's kernels.
-            time(runtime, [requests.min(8), prompt.min(8192), output.min(4)], sampling, &mut random)?;
-            let measure = if matches!(figure, StepTime) { time_steps } else { time };
-            let mut times =
-                (0..runs).map(|_| measure(runtime, sizes, sampling, &mut random)).collect::<Result<Vec<_>, _>>()?;
+            time(draw([requests.min(8), prompt.min(8192), output.min(4)], sampling))?;
+            let measure = |_| match figure {
+                StepTime => time_steps(runtime, sizes, draw(sizes, sampling)),
+                _ => time(draw(sizes, sampling)),
+            };
+            let mut times = (0..runs).map(measure).collect::<Result<Vec<_>, _>>()?;
             times.sort_by(f64::total_cmp);
             let seconds = times[runs / 2];
             match figure {
@@ -178,31 +196,20 @@ fn submit(runtime: &LlmInferenceRuntime, requests: Vec<Request>) -> Result<(Vec<
 }
 
 /// The seconds from submitting all the requests to the end of the last answer.
-fn time(
-    runtime: &LlmInferenceRuntime,
-    sizes: [usize; 3],
-    sampling: Sampling,
-    random: &mut StdRng,
-) -> anyhow::Result<f64> {
-    let requests = requests(sizes, runtime.model_config().vocab, sampling, random);
+fn time(runtime: &LlmInferenceRuntime, requests: Vec<Request>) -> anyhow::Result<f64> {
+    let wanted = requests[0].max_tokens;
     let started = Instant::now();
     for outcome in submit(runtime, requests)?.1 {
-        ensure!(outcome?.token_ids.len() == sizes[2], "an answer ended early");
+        ensure!(Some(outcome?.token_ids.len()) == wanted, "an answer ended early");
     }
     Ok(started.elapsed().as_secs_f64())
 }
 
 /// The seconds between the last request's tokens. The others keep going until it ends, so every step has them all.
-fn time_steps(
-    runtime: &LlmInferenceRuntime,
-    sizes: [usize; 3],
-    sampling: Sampling,
-    random: &mut StdRng,
-) -> anyhow::Result<f64> {
+fn time_steps(runtime: &LlmInferenceRuntime, sizes: [usize; 3], mut requests: Vec<Request>) -> anyhow::Result<f64> {
     let ([batch, prompt, output], limits) = (sizes, runtime.limits());
     ensure!(batch <= limits.max_seqs, "a batch of {batch} needs a larger --max-num-seqs");
     ensure!(prompt + output < limits.max_len, "the context is too short for the whole batch to decode at once");
-    let mut requests = requests(sizes, runtime.model_config().vocab, sampling, random);
     requests[..batch - 1].iter_mut().for_each(|request| request.max_tokens = None);
     let (ids, outcomes) = submit(runtime, requests)?;
     let first = outcomes.recv()??;

@@ -11,7 +11,7 @@ use super::exit::Status;
 /// Measure speed
 #[derive(Subcommand)]
 pub enum Bench {
-    Engine(engine::Engine),
+    Engine(Box<engine::Engine>),
     Comm(comm::Comm),
     Topk(topk::Topk),
 }
