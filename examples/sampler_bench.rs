@@ -68,7 +68,7 @@ struct Gpu {
 impl Gpu {
     fn new() -> Result<Self> {
         let (stream, rows) = (Stream::new(&Device::open(0)?)?, DEVICE_ROWS[3]);
-        let sampler = DeviceSampler::new(&stream, 0..VOCAB, 1, rows)?;
+        let sampler = DeviceSampler::new(&stream, 0..VOCAB, 1, rows, rows)?;
         Ok(Self { sampler, logits: Buffer::uninitialized(stream.device(), rows * VOCAB)?, stream })
     }
 

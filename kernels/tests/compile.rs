@@ -27,7 +27,9 @@ fn top_k_compiles() {
 #[test]
 fn the_sampler_compiles() {
     for target in Target::SUPPORTED {
-        compile(&rankwise_kernels::sampler::gpu::kernel_source(), target);
+        for picks in [false, true] {
+            compile(&rankwise_kernels::sampler::gpu::kernel_source(picks), target);
+        }
     }
 }
 
@@ -37,5 +39,14 @@ fn the_decoder_compiles() {
     for (target, (dtype, hidden, head_dim)) in Target::SUPPORTED.into_iter().zip(shapes) {
         let sources = rankwise_kernels::decoder::Specialization::new(dtype, hidden, head_dim).unwrap().sources(target);
         sources.iter().for_each(|source| compile(source, target));
+    }
+}
+
+#[test]
+fn the_encoder_compiles() {
+    let shapes = [(DType::Bf16, 768, 64), (DType::F16, 1152, 72)].into_iter().cycle();
+    for (target, (dtype, hidden, head_dim)) in Target::SUPPORTED.into_iter().zip(shapes) {
+        let spec = rankwise_kernels::decoder::Specialization::for_encoder(dtype, hidden, head_dim).unwrap();
+        spec.encoder_sources(target).iter().for_each(|source| compile(source, target));
     }
 }

@@ -1,9 +1,14 @@
 //! Launching the sampler's kernels.
 
+mod purpose;
+
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
+use self::purpose::Purposes;
+pub use self::purpose::{Purpose, Use};
 use super::{Bias, CONTENDERS, Contender, Key, Mentions, Passes, Prefix, RADIX_BINS, RADIX_ROUNDS, Rule, SHORTLIST};
 use crate::DType;
 use crate::cuda::{Buffer, CudaError, DevicePtr, Kernel, Launch, Module, Pinned, Result, Source, Stream};
@@ -18,6 +23,8 @@ const TILE: usize = 4096;
 const GROUP: usize = 16;
 /// The mentions in one copy. The driver queues a copy of up to 64 KB from ordinary memory without waiting.
 const STAGED_MENTIONS: usize = 4096;
+
+const NOT_LOADED: &str = "the kernels for picks are not loaded";
 
 /// One row of logits to sample.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -36,12 +43,27 @@ pub struct SampleRow {
 pub struct Plan {
     passes: Passes,
     logprobs: bool,
+    /// Whether rows have a [`Purpose`] other than the default.
+    picks: bool,
+    masked: bool,
 }
 
 impl Plan {
     /// The least plan that also serves a row with this rule.
     pub fn with(self, rule: &Rule) -> Self {
-        Self { passes: self.passes.max(rule.passes()), logprobs: self.logprobs || rule.logprobs > 0 }
+        Self { passes: self.passes.max(rule.passes()), logprobs: self.logprobs || rule.logprobs > 0, ..self }
+    }
+
+    /// The least plan that also serves a row with this rule and purpose.
+    pub fn with_purpose(self, rule: &Rule, purpose: Purpose<'_>) -> Self {
+        let masked = self.masked || purpose.allowed.is_some();
+        let plan = Self { picks: self.picks || masked || purpose.kind != Use::Next, masked, ..self };
+        if let Use::Score(_) = purpose.kind { Self { logprobs: true, ..plan } } else { plan.with(rule) }
+    }
+
+    /// Whether the rows must be [described](GpuSampler::describe).
+    pub fn needs_purposes(self) -> bool {
+        self.picks
     }
 }
 
@@ -105,6 +127,8 @@ struct Call {
     n_ranks: u32,
     round: u32,
     ends_at_shortlist: u32,
+    /// The parameter of the plain kernels ends before this.
+    purposes: DevicePtr<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -115,8 +139,8 @@ struct Scatter {
     count: u32,
 }
 
-/// The source of the sampler's kernels.
-pub fn kernel_source() -> Source {
+/// The source of the sampler's kernels: the plain ones, or those for `picks` with a [`Purpose`].
+pub fn kernel_source(picks: bool) -> Source {
     const FILES: &[&str] = &[
         include_str!("math.cuh"),
         include_str!("types.cuh"),
@@ -135,7 +159,8 @@ pub fn kernel_source() -> Source {
         ("PROGRESS_BYTES", PROGRESS_BYTES),
         ("TALLY_BYTES", TALLY_BYTES),
         ("OUTCOME_BYTES", size_of::<Outcome>()),
-        ("CALL_BYTES", size_of::<Call>()),
+        ("CALL_BYTES", if picks { size_of::<Call>() } else { std::mem::offset_of!(Call, purposes) }),
+        ("PICKS", picks.into()),
     ];
     sizes.into_iter().fold(Source::new("sampler", FILES), |source, (name, size)| source.define(name, size))
 }
@@ -175,7 +200,7 @@ impl Kernels {
 /// The rows of one call, on one rank.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch {
-    /// At most one for each slot, but for padding.
+    /// At most one for each slot that is to [count](Use::Next) its token.
     pub rows: DevicePtr<SampleRow>,
     /// Their number.
     pub n_rows: usize,
@@ -194,9 +219,18 @@ pub struct GpuSampler {
     /// The fields that are the same in every call.
     call: Call,
     slots: usize,
+    rows: usize,
+    picks: Option<Picks>,
     staged_mentions: Buffer<[u32; 2]>,
     outcomes: Pinned<Outcome>,
     _arrays: Arrays,
+}
+
+/// What rows with a [`Purpose`] need.
+struct Picks {
+    kernels: Kernels,
+    add_mentions: Kernel,
+    purposes: Purposes,
 }
 
 /// Owns the device memory that a [`Call`] points to.
@@ -210,16 +244,22 @@ impl Arrays {
 }
 
 impl GpuSampler {
-    /// Loads the kernels and allocates all their memory, for a rank that holds the logits of the tokens in `vocab`.
-    pub fn new(stream: &Stream, vocab: Range<usize>, n_ranks: usize, slots: usize, outcomes: usize) -> Result<Self> {
+    /// Loads the plain kernels and allocates their memory, for calls of up to `rows` on a rank that holds the logits
+    /// of the tokens in `vocab`.
+    pub fn new(
+        stream: &Stream,
+        vocab: Range<usize>,
+        n_ranks: usize,
+        [slots, rows, outcomes]: [usize; 3],
+    ) -> Result<Self> {
         let (module, top_k) = std::thread::scope(|scope| {
-            let module = scope.spawn(|| Module::load(stream.device(), &kernel_source()));
+            let module = scope.spawn(|| Module::load(stream.device(), &kernel_source(false)));
             let top_k = GpuTopK::new(stream, DType::F32);
             (module.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), top_k)
         });
         let outcomes = Pinned::zeroed(stream.device(), outcomes)?;
         let tiles = vocab.len().div_ceil(TILE).max(1);
-        let (width, lists) = (tiles * TILE, 2 * slots);
+        let (width, lists) = (tiles * TILE, 2 * rows);
         let mut arrays = Arrays::default();
         let call = Call {
             rows: DevicePtr::NULL,
@@ -230,17 +270,17 @@ impl GpuSampler {
             mentions: arrays.add(stream, slots * width)?,
             last_tokens: arrays.add(stream, slots)?,
             outcomes: outcomes.ptr(),
-            raw: arrays.add(stream, slots * width)?,
+            raw: arrays.add(stream, rows * width)?,
             maxima: arrays.add(stream, lists * width / GROUP)?,
             lengths: arrays.add(stream, lists)?,
             groups: arrays.add(stream, lists * SHORTLIST)?,
             has_nan: arrays.add(stream, lists)?,
-            progress: arrays.add(stream, slots * PROGRESS_BYTES)?,
-            tile_contenders: arrays.add(stream, slots * tiles * CONTENDERS)?,
+            progress: arrays.add(stream, rows * PROGRESS_BYTES)?,
+            tile_contenders: arrays.add(stream, rows * tiles * CONTENDERS)?,
             shortlists: arrays.add(stream, n_ranks * lists * SHORTLIST)?,
-            contenders: arrays.add(stream, n_ranks * slots * CONTENDERS)?,
-            histograms: arrays.add(stream, n_ranks * slots * RADIX_BINS)?,
-            tallies: arrays.add(stream, n_ranks * slots * TALLY_BYTES)?,
+            contenders: arrays.add(stream, n_ranks * rows * CONTENDERS)?,
+            histograms: arrays.add(stream, n_ranks * rows * RADIX_BINS)?,
+            tallies: arrays.add(stream, n_ranks * rows * TALLY_BYTES)?,
             n_rows: 0,
             n_lists: 0,
             columns: vocab.len() as u32,
@@ -250,10 +290,75 @@ impl GpuSampler {
             n_ranks: n_ranks as u32,
             round: 0,
             ends_at_shortlist: 0,
+            purposes: DevicePtr::NULL,
         };
         let (kernels, top_k) = (Kernels::of(&module?)?, top_k?);
         let staged_mentions = Buffer::uninitialized(stream.device(), STAGED_MENTIONS)?;
-        Ok(Self { kernels, top_k, call, slots, staged_mentions, outcomes, _arrays: arrays })
+        Ok(Self { kernels, top_k, call, slots, rows, picks: None, staged_mentions, outcomes, _arrays: arrays })
+    }
+
+    /// Loads what [`describe`](Self::describe) and [`accept`](Self::accept) need, for paths of up to `longest_path`
+    /// tokens. Returns false if that was loaded before. A graph must not be being captured.
+    pub fn load_picks(&mut self, stream: &Stream, longest_path: usize) -> Result<bool> {
+        if self.picks.is_some() {
+            return Ok(false);
+        }
+        let module = Module::load(stream.device(), &kernel_source(true))?;
+        let vocab = self.call.first_token as usize..(self.call.first_token + self.call.columns) as usize;
+        let purposes = Purposes::new(stream.device(), vocab, self.rows, longest_path)?;
+        self.call.purposes = purposes.ptr();
+        let (kernels, add_mentions) = (Kernels::of(&module)?, module.kernel("add_mentions")?);
+        self.picks = Some(Picks { kernels, add_mentions, purposes });
+        Ok(true)
+    }
+
+    /// Queues the purpose of each row of the next call, padding included. A graph must not capture it.
+    ///
+    /// # Panics
+    /// Before [`load_picks`](Self::load_picks), or if a path is longer than that allowed for.
+    pub fn describe(&mut self, stream: &Stream, purposes: &[Purpose<'_>]) -> Result<()> {
+        self.picks.as_mut().expect(NOT_LOADED).purposes.write(stream, purposes)
+    }
+
+    /// Queues counting tokens, each with its slot, as part of the answers. A graph must not capture it.
+    ///
+    /// # Panics
+    /// Before [`load_picks`](Self::load_picks), or if a slot is out of range.
+    pub fn accept(&self, stream: &Stream, tokens: impl Iterator<Item = (usize, u32)>) -> Result<()> {
+        let mut times = BTreeMap::<u32, u32>::new();
+        for (slot, token) in tokens {
+            assert!(slot < self.slots);
+            let column = token.wrapping_sub(self.call.first_token);
+            if column < self.call.columns {
+                *times.entry(slot as u32 * self.call.tiles * TILE as u32 + column).or_default() += 1;
+            }
+        }
+        if times.is_empty() {
+            return Ok(());
+        }
+        let entries: Vec<_> = times.into_iter().map(<[u32; 2]>::from).collect();
+        let kernel = &self.picks.as_ref().expect(NOT_LOADED).add_mentions;
+        // SAFETY: the checks above keep each entry inside the array.
+        unsafe { self.scatter(stream, kernel, self.call.mentions, &entries) }
+    }
+
+    /// # Safety
+    /// Each entry must name an element from `row` on.
+    unsafe fn scatter(
+        &self,
+        stream: &Stream,
+        kernel: &Kernel,
+        row: DevicePtr<u16>,
+        entries: &[[u32; 2]],
+    ) -> Result<()> {
+        for entries in entries.chunks(STAGED_MENTIONS) {
+            self.staged_mentions.write(stream, 0, entries)?;
+            let scatter = Scatter { row, entries: self.staged_mentions.ptr(), count: entries.len() as u32 };
+            let launch = Launch::new([entries.len().div_ceil(THREADS), 1, 1], THREADS);
+            // SAFETY: the struct mirrors the kernels', and the caller vouches for the entries.
+            unsafe { kernel.launch(stream, launch, scatter) }?;
+        }
+        Ok(())
     }
 
     /// Queues a slot's new state, without waiting for the device.
@@ -276,14 +381,8 @@ impl GpuSampler {
             if rule.has_penalties != 0 {
                 cudarc::driver::result::memset_d8_async(row.address(), 0, width * size_of::<u16>(), stream.raw())?;
             }
-            for entries in entries.chunks(STAGED_MENTIONS) {
-                self.staged_mentions.write(stream, 0, entries)?;
-                let scatter = Scatter { row, entries: self.staged_mentions.ptr(), count: entries.len() as u32 };
-                let launch = Launch::new([entries.len().div_ceil(THREADS), 1, 1], THREADS);
-                self.kernels.set_mentions.launch(stream, launch, scatter)?;
-            }
+            self.scatter(stream, &self.kernels.set_mentions, row, &entries)
         }
-        Ok(())
     }
 
     /// Queues the sampling of `batch`. With several ranks, `all_gather(all, bytes)` must queue a gather in place of
@@ -292,7 +391,8 @@ impl GpuSampler {
     /// # Safety
     /// The batch's memory must be live until the call has run, and its rows must be written before the kernel that
     /// precedes this call starts. They must name admitted slots that `plan` serves, and outcomes that exist and that
-    /// nothing reads meanwhile.
+    /// nothing reads meanwhile. If the plan needs purposes, the rows must have been described by then too, or, with
+    /// masks, before this call.
     pub unsafe fn launch<E: From<CudaError>>(
         &self,
         stream: &Stream,
@@ -301,11 +401,12 @@ impl GpuSampler {
         all_gather: impl Fn(DevicePtr<u8>, usize) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
         let Batch { rows, n_rows, logits, stride, rank } = batch;
-        assert!(n_rows <= self.slots && rank < self.call.n_ranks as usize);
+        assert!(n_rows <= self.rows && rank < self.call.n_ranks as usize);
         if n_rows == 0 {
             return Ok(());
         }
         let n_lists = if plan.logprobs { 2 * n_rows } else { n_rows };
+        let ends_at_shortlist = plan.passes == Passes::Shortlist && !plan.logprobs;
         let call = Call {
             rows,
             logits,
@@ -313,13 +414,14 @@ impl GpuSampler {
             n_rows: n_rows as u32,
             n_lists: n_lists as u32,
             rank: rank as u32,
-            ends_at_shortlist: (plan == Plan::default()).into(),
+            ends_at_shortlist: ends_at_shortlist.into(),
             ..self.call
         };
-        let (kernels, tiles, is_alone) = (&self.kernels, call.tiles as usize, call.n_ranks == 1);
+        let kernels = if plan.picks { &self.picks.as_ref().expect(NOT_LOADED).kernels } else { &self.kernels };
+        let (tiles, is_alone) = (call.tiles as usize, call.n_ranks == 1);
         let shape = |grid| Launch::new(grid, THREADS).dependent(true);
         let (by_tile, by_row, by_list) = (shape([tiles, n_rows, 1]), shape([n_rows, 1, 1]), shape([n_lists, 1, 1]));
-        // SAFETY: the caller vouches for the batch, and the rest of `call` has room for a row in every slot.
+        // SAFETY: the caller vouches for the batch, and the rest of `call` has room for the rows.
         let run = |kernel: &Kernel, launch, call: Call| unsafe { kernel.launch(stream, launch, call) };
         // An exchange may end in something other than a kernel, so what follows it is an ordinary launch.
         let exchange = |all, bytes, launch: Launch| -> std::result::Result<Launch, E> {
@@ -329,10 +431,11 @@ impl GpuSampler {
             Ok(launch.dependent(is_alone))
         };
 
-        run(&kernels.scan, by_tile, call)?;
+        // Masks come in a copy that follows the logits.
+        run(&kernels.scan, by_tile.dependent(!plan.masked), call)?;
         let groups = GpuCall::new(Shape::new(n_lists, tiles * TILE / GROUP, SHORTLIST), call.maxima, call.groups);
         let groups = GpuCall { lengths: Lengths::PerRow(call.lengths), dependent: true, ..groups };
-        // SAFETY: the three arrays have room for two lists in every slot.
+        // SAFETY: the three arrays have room for two lists for every row.
         unsafe { self.top_k.launch(stream, &groups) }?;
         run(&kernels.shortlist, by_list, call)?;
         if !is_alone {
@@ -357,7 +460,7 @@ impl GpuSampler {
         if plan.passes >= Passes::Tally || plan.logprobs {
             run(&kernels.tally, by_tile, call)?;
             run(&kernels.finish, exchange(call.tallies, n_rows * TALLY_BYTES, by_row)?, call)?;
-        } else if plan != Plan::default() {
+        } else if !ends_at_shortlist {
             run(&kernels.finish, by_row, call)?;
         }
         Ok(())

@@ -26,7 +26,32 @@ DEVICE void store_maxima(const Call& call, u32 list, const f32 (&items)[ITEMS]) 
     if (mine != mine) call.has_nan[list] = 1;
 }
 
-// Applies the biases, the mask and the penalties to the tile, both in memory and in `items`.
+// Counts a trial's path in the mentions of a thread's items.
+DEVICE void follow_path(const Row& row, u64 (&runs)[ITEMS / 4]) {
+    const Purpose purpose = row.purpose();
+    for (u32 at = 0; at < purpose.path_len; at++) {
+        u32 column = row.list(purpose.path)[at] - row.call.first_token, shift = column % 4 * 16;
+        if (column >= row.call.columns) continue;
+#pragma unroll
+        for (u32 i = 0; i < ITEMS; i += 4) {
+            u32 mention = u16(runs[i / 4] >> shift);
+            if (column / 4 == column_of(i) / 4) runs[i / 4] += u64(mentioned(mention, 1) - mention) << shift;
+        }
+    }
+}
+
+// A NaN stays, to fail the row.
+DEVICE void forbid(const Row& row, f32 (&items)[ITEMS]) {
+    const u32* allowed = row.list(row.purpose().mask);
+#pragma unroll
+    for (u32 i = 0; i < ITEMS; i++) {
+        u32 bit = row.call.first_token % 32 + column_of(i);
+        if (column_of(i) >= row.call.columns || allowed[bit / 32] >> bit % 32 & 1) continue;
+        if (items[i] == items[i]) row.logits()[column_of(i)] = items[i] = negative_infinity();
+    }
+}
+
+// Applies the biases, the penalties and the mask to the tile, both in memory and in `items`.
 DEVICE void edit(const Row& row, f32 (&items)[ITEMS]) {
     f32* logits = row.logits();
     if (row.rule.biases) {
@@ -45,12 +70,14 @@ DEVICE void edit(const Row& row, f32 (&items)[ITEMS]) {
         u64 runs[ITEMS / 4];
 #pragma unroll
         for (u32 i = 0; i < ITEMS; i += 4) runs[i / 4] = *reinterpret_cast<const u64*>(row.mentions() + column_of(i));
+        if (PICKS) follow_path(row, runs);
 #pragma unroll
         for (u32 i = 0; i < ITEMS; i++) {
             u16 mention = runs[i / 4] >> i % 4 * 16;
             if (mention) logits[column_of(i)] = items[i] = row.rule.penalize(items[i], mention);
         }
     }
+    if (row.purpose().mask) forbid(row, items);
 }
 
 // Grid: tiles × rows.
@@ -68,7 +95,7 @@ KERNEL __launch_bounds__(THREADS) scan(const __grid_constant__ Call call) {
     load_tile(items, row.logits(), call.columns);
     if (row.rule.logprobs) {
         store_maxima(call, raw_list, items);
-        if (row.rule.has_edits()) {
+        if (row.has_edits()) {
 #pragma unroll
             for (u32 i = 0; i < ITEMS; i += 4) {
                 float4 run = {items[i], items[i + 1], items[i + 2], items[i + 3]};
@@ -134,6 +161,7 @@ struct List {
             return;
         }
         Key winner = threadIdx.x < 32 ? pick(row, best) : NO_KEY;
+        if (row.purpose().use == Use::Score && winner) winner = key_of(0.0f, row.purpose().scored);
         if (call.ends_at_shortlist) {
             if (threadIdx.x == 0) row.deliver(winner ? token_of(winner) : NOTHING, 0);
             return;
@@ -245,3 +273,13 @@ KERNEL __launch_bounds__(THREADS) set_mentions(Scatter scatter) {
     u32 at = blockIdx.x * THREADS + threadIdx.x;
     if (at < scatter.count) scatter.row[scatter.entries[at].x] = scatter.entries[at].y;
 }
+
+#if PICKS
+// Grid: enough threads for the entries, which name distinct tokens and how often the answer has gained each.
+KERNEL __launch_bounds__(THREADS) add_mentions(Scatter scatter) {
+    u32 at = blockIdx.x * THREADS + threadIdx.x;
+    if (at >= scatter.count) return;
+    u16& mention = scatter.row[scatter.entries[at].x];
+    mention = mentioned(mention, scatter.entries[at].y);
+}
+#endif

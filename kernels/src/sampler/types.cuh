@@ -1,4 +1,6 @@
 // What the sampler's kernels share. The layouts are those of rule.rs and gpu.rs, which also defines the sizes.
+//
+// The kernels are compiled twice. With PICKS, each row also has a `Purpose`: it may be a trial, a score or masked.
 
 constexpr u32 WARPS = THREADS / 32;
 constexpr u32 ITEMS = TILE / THREADS;  // Logits that a thread holds, in runs of 4.
@@ -56,6 +58,16 @@ struct SampleRow {
     u32 slot, position, outcome;
 };
 
+enum class Use : u32 { Next, Trial, Score };
+
+// The lists that it points to follow the purposes, and are counted in words from the first of those.
+struct Purpose {
+    Use use;
+    u32 scored;
+    u32 path, path_len;  // The tokens that a trial's penalties count.
+    u32 mask;            // Its words from the one with this rank's first token, or 0.
+};
+
 // A row between kernels. It is the same on every rank.
 struct Progress {
     Key best;                     // The best edited logit.
@@ -105,10 +117,16 @@ struct Call {
     u32 n_rows, n_lists, columns, first_token, tiles, rank, n_ranks;
     u32 round;                   // Of the radix select.
     u32 ends_at_shortlist;
+#if PICKS
+    const Purpose* purposes;     // [row]
+#endif
 };
 
 static_assert(sizeof(Rule) == RULE_BYTES && sizeof(Progress) == PROGRESS_BYTES && sizeof(Tally) == TALLY_BYTES);
 static_assert(sizeof(Outcome) == OUTCOME_BYTES && sizeof(Call) == CALL_BYTES);
+
+// A token's mention once the answer has it `times` more.
+DEVICE u32 mentioned(u32 mention, u32 times) { return min(max(mention, 1u) + times, 0xffffu); }
 
 // The row that a block works on. Making one waits for the kernels before, but reads the rule meanwhile.
 struct Row : SampleRow {
@@ -119,16 +137,26 @@ struct Row : SampleRow {
     DEVICE Row(const Call& call, u32 index) : SampleRow(call.rows[index]), call(call), index(index) {
         let_next_kernel_start();
         rule = is_padding() ? Rule{} : call.rules[slot];
+        if (purpose().use == Use::Score) rule = {0, 1.0f, 1, 1.0f, negative_infinity(), 1.0f, 0.0f, 0.0f, 0, 0, rule.logprobs};
         wait_for_inputs();
     }
 
+#if PICKS
+    DEVICE Purpose purpose() const { return call.purposes[index]; }
+    DEVICE const u32* list(u32 start) const { return reinterpret_cast<const u32*>(call.purposes) + start; }
+#else
+    DEVICE Purpose purpose() const { return {}; }
+    DEVICE const u32* list(u32) const { return nullptr; }
+#endif
+
+    DEVICE bool has_edits() const { return rule.has_edits() || purpose().mask; }
     DEVICE bool is_padding() const { return slot == NOTHING; }
     DEVICE Progress& progress() const { return call.progress[index]; }
     DEVICE bool is_alive() const { return !is_padding() && progress().contenders[0] != NO_KEY; }
     DEVICE bool needs(Passes passes) const { return rule.passes() >= passes && is_alive(); }
 
     DEVICE f32* logits() const { return call.logits + index * call.stride; }
-    DEVICE f32* raw() const { return rule.has_edits() ? call.raw + u64(index) * call.tiles * TILE : logits(); }
+    DEVICE f32* raw() const { return has_edits() ? call.raw + u64(index) * call.tiles * TILE : logits(); }
     DEVICE u16* mentions() const { return call.mentions + u64(slot) * call.tiles * TILE; }
 
     // Its place in an exchanged array.
@@ -138,6 +166,7 @@ struct Row : SampleRow {
     DEVICE void deliver(u32 token, u32 logprobs) const {
         call.outcomes[outcome].token = token;
         call.outcomes[outcome].logprobs = logprobs;
+        if (purpose().use != Use::Next) return;
         call.last_tokens[slot] = token == NOTHING ? 0 : token;
         u32 column = token - call.first_token;
         if (rule.has_penalties && column < call.columns) {

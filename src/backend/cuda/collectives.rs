@@ -1,4 +1,4 @@
-//! Exchanges between the GPUs of a tensor group.
+//! Exchanges between the GPUs of a tensor group, and between the stages of a pipeline.
 
 use rankwise_kernels::cuda::{DevicePtr, Stream};
 
@@ -29,7 +29,25 @@ pub trait DeviceCollectives {
     fn can_capture(&self) -> bool;
 }
 
-/// Collectives that pass through the host. They wait for the stream, so a graph cannot hold them.
+/// The hand-off from each stage of a pipeline to the next, ordered on a stream.
+pub trait StageLink {
+    /// Passes `values` to the next stage, which receives as many.
+    ///
+    /// # Safety
+    /// `values` must hold `len` elements until the stream has passed the call.
+    unsafe fn send(&self, stream: &Stream, values: DevicePtr<f32>, len: usize) -> Result<()>;
+
+    /// Overwrites `values` with what the stage before has sent.
+    ///
+    /// # Safety
+    /// `values` must hold `len` elements until the stream has passed the call.
+    unsafe fn receive(&self, stream: &Stream, values: DevicePtr<f32>, len: usize) -> Result<()>;
+
+    /// Whether a step that uses this link can be captured in a graph.
+    fn can_capture(&self) -> bool;
+}
+
+/// Exchanges that pass through the host. They wait for the stream, so a graph cannot hold them.
 ///
 /// They serve ranks that share a GPU: its processes take turns, so a kernel that waits for a peer wastes its turn.
 pub struct HostStaged(pub HostComm);
@@ -62,5 +80,24 @@ impl DeviceCollectives for HostStaged {
 
     fn can_capture(&self) -> bool {
         self.n_ranks() == 1
+    }
+}
+
+impl StageLink for HostStaged {
+    unsafe fn send(&self, stream: &Stream, values: DevicePtr<f32>, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the size.
+        let values = unsafe { values.read(stream, len) }?;
+        Ok(self.0.send_slice(&values, self.0.rank() + 1)?)
+    }
+
+    unsafe fn receive(&self, stream: &Stream, values: DevicePtr<f32>, len: usize) -> Result<()> {
+        let mut received = vec![0.0; len];
+        self.0.recv_slice(&mut received, self.0.rank() - 1)?;
+        // SAFETY: the caller vouches for the size.
+        Ok(unsafe { values.write(stream, &received) }?)
+    }
+
+    fn can_capture(&self) -> bool {
+        self.0.n_ranks() == 1
     }
 }

@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use rankwise_kernels::cuda::{Device, Stream};
 
+use super::collectives::StageLink;
 use super::nccl::Nccl;
 use super::{DeviceCollectives, HostStaged};
-use crate::backend::Result;
+use crate::backend::{Groups, Result};
 use crate::comm::HostComm;
 
 /// Left free on the card for graphs and for the libraries' own allocations.
@@ -19,16 +20,36 @@ pub(super) fn connect(
     stream: &Stream,
     most_values: usize,
 ) -> Result<Box<dyn DeviceCollectives + Send>> {
-    // NCCL tells devices apart by host, so processes that each set their own NCCL_HOSTID may share one.
-    let devices = comm.all_gather(&(stream.device().uuid()?, std::env::var("NCCL_HOSTID").ok()))?;
-    if devices.len() > 1 && devices.iter().collect::<HashSet<_>>().len() == devices.len() {
-        tracing::info!("joining {} ranks with NCCL", devices.len());
+    if comm.n_ranks() > 1 && have_own_gpus(comm, stream.device())? {
+        tracing::info!("joining {} ranks with NCCL", comm.n_ranks());
         return Ok(Box::new(Nccl::join(comm, stream, most_values)?));
     }
     Ok(Box::new(HostStaged(comm.clone())))
 }
 
+/// Picks the hand-off for a pipeline that passes on up to `most_values`: NCCL, unless any ranks of the job share a
+/// GPU. So either all stages use graphs or none does, as NCCL requires. *Collective over the job.*
+pub(super) fn connect_stages(
+    groups: &Groups,
+    stream: &Stream,
+    most_values: usize,
+) -> Result<Box<dyn StageLink + Send>> {
+    let stages = &groups.pipeline;
+    if stages.n_ranks() > 1 && have_own_gpus(&groups.all, stream.device())? {
+        tracing::info!("joining {} stages with NCCL", stages.n_ranks());
+        return Ok(Box::new(Nccl::join_stages(stages, stream, most_values)?));
+    }
+    Ok(Box::new(HostStaged(stages.clone())))
+}
+
+/// NCCL tells devices apart by host, so processes that each set their own NCCL_HOSTID may share one. *Collective.*
+fn have_own_gpus(comm: &HostComm, device: &Device) -> Result<bool> {
+    let devices = comm.all_gather(&(device.uuid()?, std::env::var("NCCL_HOSTID").ok()))?;
+    Ok(devices.iter().collect::<HashSet<_>>().len() == devices.len())
+}
+
 /// The part of a GPU's memory that the ranks on it may use.
+#[derive(Clone, Copy)]
 pub(super) struct MemoryShare {
     /// The most that this rank may hold.
     allowance: usize,

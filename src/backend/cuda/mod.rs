@@ -1,129 +1,114 @@
 //! The CUDA backend: one stream, with short steps replayed from graphs while the host prepares the next.
 
+mod adapters;
 mod batch;
 mod collectives;
+mod encoder;
+mod graphs;
 mod group;
 mod nccl;
 mod pass;
 mod sampler;
+mod steps;
 mod upload;
 
-use std::collections::{HashMap, HashSet, VecDeque};
-use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
-use rankwise_kernels::cuda::{Buffer, Device, Event, Graph, Pinned, Stream};
+use rankwise_kernels::cuda::{Buffer, Device, Stream};
 use rankwise_kernels::decoder::PAGE_TOKENS;
 
-use self::batch::Shape;
+use self::adapters::AdapterSizes;
 pub use self::collectives::{DeviceCollectives, HostStaged};
+use self::encoder::Encoder;
+use self::graphs::Launches;
 use self::group::MemoryShare;
 pub use self::nccl::has_nccl;
-pub use self::pass::CudaLinear;
-use self::pass::Pass;
 pub use self::sampler::{DeviceSampler, SampleRow, SamplerPlan};
+use self::steps::Steps;
+pub use self::upload::CudaLinear;
 use self::upload::Uploader;
 use super::{
-    Attention, Backend, BackendError, Forward, Geometry, Groups, Limits, LinearWeights, Norm, Outcome, Result, Sample,
-    Step,
+    Attention, Backend, BackendError, Forward, Geometry, Groups, Limits, LinearWeights, Norm, Outcome, Patches, Result,
+    Role, Step,
 };
+use crate::DType;
 use crate::comm::HostComm;
+use crate::sampling::Mask;
 
 /// The device runs one step while the next waits in its stream.
 const STEPS_IN_FLIGHT: usize = 2;
 
-/// A step with more tokens than this takes the device longer to run than the host to launch.
-const GRAPH_TOKENS: usize = 512;
-/// The most shapes of steps with prompt tokens to remember.
-const MOST_PREFILL_SHAPES: usize = 256;
+/// What a backend runs.
+enum Engine {
+    Decoder(Box<Steps>),
+    Encoder(Box<Encoder>),
+}
 
-/// What one step holds from its submission until it is collected.
-struct Flight {
-    words: Pinned<u32>,
-    done: Event,
-    /// Its entries among the sampler's outcomes.
-    outcomes: Range<usize>,
+impl Engine {
+    fn decoder(&mut self) -> Result<&mut Steps> {
+        match self {
+            Self::Decoder(steps) => Ok(steps),
+            Self::Encoder(_) => Err(BackendError::Unsupported("an encoder cannot run steps".into())),
+        }
+    }
+
+    fn encoder(&mut self) -> Result<&mut Encoder> {
+        match self {
+            Self::Encoder(encoder) => Ok(encoder),
+            Self::Decoder(_) => Err(BackendError::Unsupported("a decoder cannot encode patches".into())),
+        }
+    }
 }
 
 /// One rank's GPU.
 pub struct CudaBackend {
-    // Fields drop in order. In a panic, the communicator tells the peers. Graphs hold the collectives' resources,
-    // and freeing memory waits for any kernel that only the collectives can abort.
-    comm: HostComm,
-    graphs: HashMap<(Shape, SamplerPlan), Graph>,
-    /// Short steps with prompt tokens that have run. Capturing pays only for a shape that recurs.
-    seen: HashSet<(Shape, SamplerPlan)>,
-    collectives: Box<dyn DeviceCollectives + Send>,
-    pass: Pass,
-    sampler: DeviceSampler,
-    /// The first `submitted` are in flight, oldest first.
-    flights: VecDeque<Flight>,
-    submitted: usize,
+    // Dropped first, since it can abort the kernels that freeing memory would wait for.
+    all: HostComm,
+    engine: Engine,
     /// Present until the weights are loaded.
     uploader: Option<Uploader>,
+    adapter_sizes: AdapterSizes,
+    dtype: DType,
     memory: MemoryShare,
     stream: Arc<Stream>,
 }
 
 impl CudaBackend {
-    /// Opens GPU `ordinal` for a shard, on this thread, taking at most `utilization` of its memory. *Collective.*
+    /// Opens GPU `ordinal` for a shard, on this thread, taking at most `utilization` of its memory. Every rank of the
+    /// job calls it together.
     pub fn new(geometry: Geometry, limits: Limits, groups: Groups, ordinal: usize, utilization: f64) -> Result<Self> {
-        let comm = groups.tensor;
         let device = Device::open(ordinal)?;
         tracing::info!("GPU {ordinal}: {}", device.name()?);
-        let memory = MemoryShare::new(&comm, &device, utilization)?;
-        let stream = Stream::new(&device)?;
-        let sampler = DeviceSampler::new(&stream, geometry.vocab.clone(), comm.n_ranks(), limits.max_seqs)?;
-        let pass = Pass::new(&stream, geometry, limits)?;
-        let flights = (0..STEPS_IN_FLIGHT).map(|index| -> Result<_> {
-            let first = index * limits.max_seqs;
-            Ok(Flight {
-                words: Pinned::zeroed(&device, pass.words.len())?,
-                done: Event::new(&device)?,
-                outcomes: first..first,
-            })
-        });
-        Ok(Self {
-            graphs: HashMap::new(),
-            seen: HashSet::new(),
-            flights: flights.collect::<Result<_>>()?,
-            submitted: 0,
-            uploader: None,
-            collectives: group::connect(&comm, &stream, limits.max_step_tokens * pass.geometry.hidden)?,
-            pass,
-            sampler,
-            memory,
-            stream: Arc::new(stream),
-            comm,
-        })
+        let memory = MemoryShare::new(&groups.all, &device, utilization)?;
+        Self::on_stream(geometry, limits, groups, Arc::new(Stream::new(&device)?), memory)
+    }
+
+    fn on_stream(
+        geometry: Geometry,
+        limits: Limits,
+        groups: Groups,
+        stream: Arc<Stream>,
+        memory: MemoryShare,
+    ) -> Result<Self> {
+        let (all, dtype) = (groups.all.clone(), geometry.dtype);
+        let engine = match geometry.role {
+            Role::Decoder => Engine::Decoder(Box::new(Steps::new(&stream, geometry, limits, groups)?)),
+            Role::Encoder => Engine::Encoder(Box::new(Encoder::new(&stream, &geometry, limits)?)),
+        };
+        Ok(Self { all, engine, uploader: None, adapter_sizes: AdapterSizes::default(), dtype, memory, stream })
     }
 
     /// Queues the forward pass and the sampling of a step whose words are on the device.
-    fn launch(&mut self, shape: Shape, plan: SamplerPlan, forward: &Forward<'_, Self>) -> Result<()> {
-        self.pass.shape = shape;
+    fn launch(&mut self, launches: Launches, forward: &Forward<'_, Self>) -> Result<()> {
+        self.engine.decoder()?.pass.shape = launches.shape;
         forward(self)?;
-        if shape.samples == 0 {
-            return Ok(());
-        }
-        let (rows, logits) = (self.pass.arrays().samples, self.pass.logits.ptr());
-        let stride = Pass::logits_stride(&self.pass.geometry);
-        // SAFETY: the pass has a row of logits for each sample, and lives as long as the sampler.
-        unsafe { self.sampler.enqueue(&self.stream, plan, rows, shape.samples, logits, stride, &*self.collectives) }
+        self.engine.decoder()?.sample(launches.plan)
     }
 
-    fn recurs(&mut self, shape: Shape, plan: SamplerPlan) -> bool {
-        let recurs = self.seen.contains(&(shape, plan));
-        if shape.tokens <= GRAPH_TOKENS && self.seen.len() < MOST_PREFILL_SHAPES {
-            self.seen.insert((shape, plan));
-        }
-        recurs
-    }
-
-    fn capture(&mut self, shape: Shape, plan: SamplerPlan, forward: &Forward<'_, Self>) -> Result<()> {
-        if !self.graphs.contains_key(&(shape, plan)) {
-            let graph = Arc::clone(&self.stream).capture(|| self.launch(shape, plan, forward))?;
-            self.graphs.insert((shape, plan), graph);
+    fn capture(&mut self, launches: Launches, forward: &Forward<'_, Self>) -> Result<()> {
+        if !self.engine.decoder()?.graphs.captured.contains_key(&launches) {
+            let graph = Arc::clone(&self.stream).capture(|| self.launch(launches, forward))?;
+            self.engine.decoder()?.graphs.captured.insert(launches, graph);
         }
         Ok(())
     }
@@ -136,41 +121,22 @@ impl Backend for CudaBackend {
     const PAGE_TOKENS: usize = PAGE_TOKENS;
     const STEPS_IN_FLIGHT: usize = STEPS_IN_FLIGHT;
 
-    fn sibling(&self, _: Geometry, _: Limits) -> Result<Self> {
-        todo!()
-    }
-    fn constrain(&mut self, _: &[crate::sampling::Mask]) -> Result<()> {
-        todo!()
-    }
-    fn encode(&mut self, _: &super::Patches<'_>, _: &Forward<'_, Self>) -> Result<Vec<f32>> {
-        todo!()
-    }
-    fn receive(&mut self, _: &Norm<Buffer<f32>>) -> Result<()> {
-        todo!()
-    }
-    fn embed_patches(&mut self, _: &CudaLinear, _: &Buffer<f32>, _: &Norm<Buffer<f32>>) -> Result<()> {
-        todo!()
-    }
-    fn observe(&mut self, _: u32) -> Result<()> {
-        Ok(())
-    }
-    fn send(&mut self) -> Result<()> {
-        todo!()
-    }
-    fn project_features(&mut self, _: &CudaLinear) -> Result<()> {
-        todo!()
+    fn sibling(&self, geometry: Geometry, limits: Limits) -> Result<Self> {
+        Self::on_stream(geometry, limits, Groups::alone(), self.stream.clone(), self.memory)
     }
 
     fn spare_memory(&mut self) -> Result<u64> {
-        self.memory.spare(&self.comm, self.stream.device())
+        self.memory.spare(&self.all, self.stream.device())
     }
 
     fn load_linear(&mut self, weights: &LinearWeights<'_>) -> Result<CudaLinear> {
         let uploader = match &mut self.uploader {
             Some(uploader) => uploader,
-            none => none.insert(Uploader::new(&self.stream, self.pass.geometry.dtype)?),
+            none => none.insert(Uploader::new(&self.stream, self.dtype)?),
         };
-        Ok(CudaLinear { matrix: uploader.upload(&self.stream, weights)?, activation: weights.activation })
+        let linear = uploader.upload(&self.stream, weights)?;
+        linear.deltas.iter().for_each(|deltas| self.adapter_sizes.include(deltas));
+        Ok(linear)
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Buffer<f32>> {
@@ -180,86 +146,96 @@ impl Backend for CudaBackend {
     fn allocate_pages(&mut self, pages: usize) -> Result<()> {
         self.stream.synchronize()?;
         self.uploader = None;
-        let geometry = &self.pass.geometry;
-        let values = pages * PAGE_TOKENS * 2 * geometry.kv_heads() * geometry.head_dim;
-        let layers = (0..geometry.layers).map(|_| Ok(Buffer::uninitialized(self.stream.device(), values)?));
-        self.pass.cache = layers.collect::<Result<_>>()?;
-        Ok(())
+        match &mut self.engine {
+            Engine::Decoder(steps) => steps.pass.allocate(&self.stream, pages, self.adapter_sizes),
+            Engine::Encoder(_) => Ok(()),
+        }
     }
 
     fn warm_up(&mut self, forward: &Forward<'_, Self>) -> Result<()> {
-        if self.collectives.can_capture() {
-            for sequences in 1..=self.pass.layout.limits.max_seqs {
-                self.capture(self.pass.layout.decode_shape(sequences), SamplerPlan::default(), forward)?;
-            }
-        }
-        Ok(())
+        let Engine::Decoder(steps) = &self.engine else { return Ok(()) };
+        steps.usual_launches().into_iter().try_for_each(|launches| self.capture(launches, forward))
     }
 
     fn submit(&mut self, step: &Step, forward: &Forward<'_, Self>) -> Result<()> {
-        self.comm.check()?;
-        for super::Admission { slot, sampling, .. } in &step.admitted {
-            self.sampler.admit(&self.stream, *slot, sampling)?;
-        }
-        let sampling = || step.feeds.iter().filter(|feed| feed.sample == Sample::Next).map(|feed| feed.slot);
-        let plan = self.sampler.plan(sampling());
-
-        let flight = &mut self.flights[self.submitted];
-        flight.outcomes.end = flight.outcomes.start + sampling().count();
-        let (shape, words) = self.pass.layout.encode(step, flight.outcomes.start);
-        assert!(shape.tokens <= self.pass.layout.limits.max_step_tokens, "a step with too many tokens");
-        flight.words[..words.len()].copy_from_slice(&words);
-        self.pass.words.write(&self.stream, 0, &flight.words[..words.len()])?;
-
-        if self.collectives.can_capture() && (shape.is_decode() || self.recurs(shape, plan)) {
-            self.capture(shape, plan, forward)?;
+        let (launches, is_graph) = self.engine.decoder()?.begin(step)?;
+        if is_graph {
+            self.capture(launches, forward)?;
+            let steps = self.engine.decoder()?;
+            steps.pass.shape = launches.shape;
             // SAFETY: the graph uses the backend's memory and the weights, which live as long as `forward`.
-            unsafe { self.graphs[&(shape, plan)].launch(&self.stream) }?;
+            unsafe { steps.graphs.captured[&launches].launch(&self.stream) }?;
         } else {
-            self.launch(shape, plan, forward)?;
+            self.launch(launches, forward)?;
         }
-        self.flights[self.submitted].done.record(&self.stream)?;
-        self.submitted += 1;
-        Ok(())
+        self.engine.decoder()?.end()
+    }
+
+    fn constrain(&mut self, masks: &[Mask]) -> Result<()> {
+        self.engine.decoder()?.constrain(masks)
     }
 
     fn collect(&mut self) -> Result<Outcome> {
-        let flight = &self.flights[0];
-        let started = Instant::now();
-        while !flight.done.is_reached()? {
-            self.comm.check()?;
-            if self.comm.n_ranks() > 1 && started.elapsed() > self.comm.timeout() {
-                return Err(BackendError::Stalled(self.comm.timeout()));
-            }
-            std::thread::yield_now();
+        self.engine.decoder()?.collect()
+    }
+
+    fn encode(&mut self, patches: &Patches<'_>, forward: &Forward<'_, Self>) -> Result<Vec<f32>> {
+        let mut features = Vec::new();
+        let Some(tile_bytes) = patches.pixels.len().checked_div(patches.tiles) else { return Ok(features) };
+        for pixels in patches.pixels.chunks(self.engine.encoder()?.limits.max_seqs * tile_bytes) {
+            self.engine.encoder()?.begin(&self.stream, pixels.len() / tile_bytes, pixels, patches.levels)?;
+            forward(self)?;
+            self.engine.encoder()?.read_features(&self.stream, &mut features)?;
         }
-        // A step whose collectives were aborted ends too, with garbage.
-        self.comm.check()?;
-        let sampled = flight.outcomes.clone().map(|index| self.sampler.outcome(index)).collect();
-        self.flights.rotate_left(1);
-        self.submitted -= 1;
-        Ok(Outcome { sampled, observations: Vec::new() })
+        Ok(features)
     }
 
     fn embed(&mut self, table: &CudaLinear, norm: &Norm<Buffer<f32>>) -> Result<()> {
-        self.pass.embed(&self.stream, table, self.sampler.last_tokens())?;
-        // Not dependent: later kernels read the page tables and rotations before they wait.
-        self.pass.reduce_and_norm(&self.stream, &*self.collectives, norm, false)
+        self.engine.decoder()?.embed(table, norm)
+    }
+
+    fn receive(&mut self, norm: &Norm<Buffer<f32>>) -> Result<()> {
+        self.engine.decoder()?.receive(norm)
+    }
+
+    fn embed_patches(&mut self, linear: &CudaLinear, positions: &Buffer<f32>, norm: &Norm<Buffer<f32>>) -> Result<()> {
+        self.engine.encoder()?.embed_patches(&self.stream, linear, positions, norm)
+    }
+
+    fn observe(&mut self, point: u32) -> Result<()> {
+        self.engine.decoder()?.observe(point)
     }
 
     fn project_in(&mut self, linear: &CudaLinear) -> Result<()> {
-        self.pass.project_in(&self.stream, linear)
+        match &mut self.engine {
+            Engine::Decoder(steps) => steps.pass.project_in(&self.stream, linear),
+            Engine::Encoder(encoder) => encoder.project_in(&self.stream, linear),
+        }
     }
 
     fn attend(&mut self, attention: &Attention<Buffer<f32>>) -> Result<()> {
-        self.pass.attend(&self.stream, attention)
+        match &mut self.engine {
+            Engine::Decoder(steps) => steps.pass.attend(&self.stream, attention),
+            Engine::Encoder(encoder) => encoder.attend(&self.stream),
+        }
     }
 
     fn project_out(&mut self, linear: &CudaLinear, norm: &Norm<Buffer<f32>>) -> Result<()> {
-        self.pass.project_out(&self.stream, &*self.collectives, linear, norm)
+        match &mut self.engine {
+            Engine::Decoder(steps) => steps.pass.project_out(&self.stream, &*steps.collectives, linear, norm),
+            Engine::Encoder(encoder) => encoder.project_out(&self.stream, linear, norm),
+        }
     }
 
     fn project_logits(&mut self, head: &CudaLinear) -> Result<()> {
-        self.pass.project_logits(&self.stream, head)
+        self.engine.decoder()?.pass.project_logits(&self.stream, head)
+    }
+
+    fn send(&mut self) -> Result<()> {
+        self.engine.decoder()?.send()
+    }
+
+    fn project_features(&mut self, linear: &CudaLinear) -> Result<()> {
+        self.engine.encoder()?.project_features(&self.stream, linear)
     }
 }

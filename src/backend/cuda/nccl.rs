@@ -1,4 +1,4 @@
-//! Device collectives over NCCL, loaded at run time.
+//! Device collectives and the hand-off between stages over NCCL, loaded at run time.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rankwise_kernels::cuda::{Buffer, CudaError, DevicePtr, Stream};
 
 use super::DeviceCollectives;
+use super::collectives::StageLink;
 use crate::backend::{BackendError, Result};
 use crate::comm::HostComm;
 
@@ -38,6 +39,8 @@ struct Api {
     async_error: unsafe extern "C" fn(Handle, *mut c_int) -> c_int,
     all_reduce: unsafe extern "C" fn(u64, u64, usize, c_int, c_int, Handle, Handle) -> c_int,
     all_gather: unsafe extern "C" fn(u64, u64, usize, c_int, Handle, Handle) -> c_int,
+    send: unsafe extern "C" fn(u64, usize, c_int, c_int, Handle, Handle) -> c_int,
+    recv: unsafe extern "C" fn(u64, usize, c_int, c_int, Handle, Handle) -> c_int,
     error_string: unsafe extern "C" fn(c_int) -> *const c_char,
     _library: libloading::Library,
 }
@@ -53,6 +56,8 @@ static API: LazyLock<Option<Api>> = LazyLock::new(|| {
             async_error: *library.get("ncclCommGetAsyncError").ok()?,
             all_reduce: *library.get("ncclAllReduce").ok()?,
             all_gather: *library.get("ncclAllGather").ok()?,
+            send: *library.get("ncclSend").ok()?,
+            recv: *library.get("ncclRecv").ok()?,
             error_string: *library.get("ncclGetErrorString").ok()?,
             _library: library,
         })
@@ -95,6 +100,22 @@ struct Communicator {
 impl Nccl {
     /// Joins the ranks of `comm`, each on its stream's device, for sums of up to `most_values`. *Collective.*
     pub fn join(comm: &HostComm, stream: &Stream, most_values: usize) -> Result<Self> {
+        Self::start(comm, stream, most_values, Self::connect_all)
+    }
+
+    /// Joins the stages of `comm`, for hand-offs of up to `most_values`. *Collective.*
+    pub fn join_stages(comm: &HostComm, stream: &Stream, most_values: usize) -> Result<Self> {
+        Self::start(comm, stream, most_values, Self::connect_neighbours)
+    }
+
+    /// NCCL picks an algorithm by size, and allocates and connects for each on first use. `connect` has that happen
+    /// before the KV cache is sized, and not while a graph is being captured.
+    fn start(
+        comm: &HostComm,
+        stream: &Stream,
+        most_values: usize,
+        connect: fn(&Self, &Stream, &Buffer<f32>) -> Result<()>,
+    ) -> Result<Self> {
         let api = API.as_ref().ok_or(CudaError::MissingLibraries(vec![LIBRARY]))?;
         let values = Buffer::<f32>::zeroed(stream, most_values.max(comm.n_ranks()))?;
         let mut id = UniqueId([0; 128]);
@@ -112,23 +133,38 @@ impl Nccl {
         let shared = Arc::new(Communicator { api, handle, calling: Mutex::new(()), comm: comm.clone() });
         let (watched, (open, closed)) = (shared.clone(), mpsc::channel());
         let nccl = Self { shared, watcher: Some((open, std::thread::spawn(move || watched.watch(&closed)))) };
-        nccl.connect(stream, &values).inspect_err(|error| _ = comm.abort(error))?;
+        let connected = connect(&nccl, stream, &values).and_then(|()| Ok(stream.synchronize()?));
+        connected.inspect_err(|error| _ = comm.abort(error))?;
+        comm.check()?;
         Ok(nccl)
     }
 
-    /// NCCL picks an algorithm by size, and allocates and connects for each on first use. That should happen
-    /// before the KV cache is sized, and not while a graph is being captured.
-    fn connect(&self, stream: &Stream, values: &Buffer<f32>) -> Result<()> {
+    fn connect_all(&self, stream: &Stream, values: &Buffer<f32>) -> Result<()> {
         // SAFETY: the buffer has a value for each rank, and outlives the communicator if the wait is not reached.
         unsafe {
-            for len in std::iter::successors(Some(values.len()), |len| (*len > 256).then_some(len / 4)) {
-                self.sum(stream, values.ptr(), len)?;
-            }
-            self.all_gather(stream, values.ptr().cast(), size_of::<f32>())?;
+            sizes_up_to(values.len()).try_for_each(|len| self.sum(stream, values.ptr(), len))?;
+            self.all_gather(stream, values.ptr().cast(), size_of::<f32>())
         }
-        stream.synchronize()?;
-        Ok(self.shared.comm.check()?)
     }
+
+    fn connect_neighbours(&self, stream: &Stream, values: &Buffer<f32>) -> Result<()> {
+        for len in sizes_up_to(values.len()) {
+            // SAFETY: the buffer is that long, and outlives the communicator if the wait is not reached.
+            unsafe {
+                if self.rank() > 0 {
+                    self.receive(stream, values.ptr(), len)?;
+                }
+                if self.rank() + 1 < self.n_ranks() {
+                    self.send(stream, values.ptr(), len)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn sizes_up_to(most: usize) -> impl Iterator<Item = usize> {
+    std::iter::successors(Some(most), |len| (*len > 256).then_some(len / 4))
 }
 
 impl Communicator {
@@ -179,6 +215,24 @@ impl DeviceCollectives for Nccl {
         let (at, stream) = (values.address(), stream.raw() as Handle);
         // SAFETY: the caller vouches for the size.
         self.shared.call(|api, handle| unsafe { (api.all_reduce)(at, at, len, FLOAT32, SUM, handle, stream) })
+    }
+
+    fn can_capture(&self) -> bool {
+        true
+    }
+}
+
+impl StageLink for Nccl {
+    unsafe fn send(&self, stream: &Stream, values: DevicePtr<f32>, len: usize) -> Result<()> {
+        let (at, to, stream) = (values.address(), self.rank() as c_int + 1, stream.raw() as Handle);
+        // SAFETY: the caller vouches for the size.
+        self.shared.call(|api, handle| unsafe { (api.send)(at, len, FLOAT32, to, handle, stream) })
+    }
+
+    unsafe fn receive(&self, stream: &Stream, values: DevicePtr<f32>, len: usize) -> Result<()> {
+        let (at, from, stream) = (values.address(), self.rank() as c_int - 1, stream.raw() as Handle);
+        // SAFETY: the caller vouches for the size.
+        self.shared.call(|api, handle| unsafe { (api.recv)(at, len, FLOAT32, from, handle, stream) })
     }
 
     fn can_capture(&self) -> bool {

@@ -4,12 +4,14 @@ use std::ops::Range;
 
 use rankwise_kernels::cuda::{DevicePtr, Stream};
 use rankwise_kernels::sampler::Rule;
-use rankwise_kernels::sampler::gpu::{BIASES, Batch, GpuSampler};
+use rankwise_kernels::sampler::gpu::{BIASES, Batch, GpuSampler, Purpose, Use};
 pub use rankwise_kernels::sampler::gpu::{Plan as SamplerPlan, SampleRow};
 
 use super::{DeviceCollectives, STEPS_IN_FLIGHT};
-use crate::backend::Result;
-use crate::sampling::{Logprobs, MAX_HELD_TOKENS, MAX_LOGIT_BIASES, Sampled, SequenceSampling, SlotState};
+use crate::backend::{MAX_DRAFTS, Result};
+use crate::sampling::{
+    Logprobs, MAX_HELD_TOKENS, MAX_LOGIT_BIASES, Mask, Pick, Picking, Sampled, SequenceSampling, SlotState,
+};
 use crate::{Slot, Token};
 
 const _: () = assert!(MAX_LOGIT_BIASES + MAX_HELD_TOKENS <= BIASES);
@@ -19,13 +21,22 @@ pub struct DeviceSampler {
     gpu: GpuSampler,
     vocab: Range<usize>,
     rules: Vec<Rule>,
+    max_picks: usize,
 }
 
 impl DeviceSampler {
-    /// Loads and allocates everything for `max_seqs` slots, on a rank that holds the logits of the tokens in `vocab`.
-    pub fn new(stream: &Stream, vocab: Range<usize>, n_ranks: usize, max_seqs: usize) -> Result<Self> {
-        let gpu = GpuSampler::new(stream, vocab.clone(), n_ranks, max_seqs, STEPS_IN_FLIGHT * max_seqs)?;
-        Ok(Self { gpu, vocab, rules: vec![Rule::default(); max_seqs] })
+    /// Loads and allocates for `max_seqs` slots and calls of `max_picks` rows, on a rank that holds the logits of the
+    /// tokens in `vocab`.
+    pub fn new(
+        stream: &Stream,
+        vocab: Range<usize>,
+        n_ranks: usize,
+        max_seqs: usize,
+        max_picks: usize,
+    ) -> Result<Self> {
+        let outcomes = STEPS_IN_FLIGHT * (max_seqs + max_picks);
+        let gpu = GpuSampler::new(stream, vocab.clone(), n_ranks, [max_seqs, max_picks, outcomes])?;
+        Ok(Self { gpu, vocab, rules: vec![Rule::default(); max_seqs], max_picks })
     }
 
     /// Queues giving `slot` to a sequence whose options have been validated. It does not wait for the device, and
@@ -36,8 +47,51 @@ impl DeviceSampler {
         Ok(self.gpu.admit(stream, slot.index(), &rule, &biases, &mentions)?)
     }
 
-    /// The kernels that rows of these slots need. Greedy rows and those with a top-k up to 64 need the default,
-    /// whatever their biases and penalties, unless they ask for log-probabilities.
+    /// Loads what trials, scores, masks and [`accept`](Self::accept) need. Returns false if that was loaded before.
+    /// A graph must not be being captured.
+    pub fn load_picks(&mut self, stream: &Stream) -> Result<bool> {
+        Ok(self.gpu.load_picks(stream, MAX_DRAFTS)?)
+    }
+
+    /// Queues counting tokens that have joined each slot's answer. It must not be captured in a graph.
+    pub fn accept<'a>(&self, stream: &Stream, accepted: impl Iterator<Item = (Slot, &'a [Token])>) -> Result<()> {
+        let counted = accepted.filter(|(slot, _)| self.rules[slot.index()].has_penalties != 0);
+        let tokens = counted.flat_map(|(slot, tokens)| tokens.iter().map(move |token| (slot.index(), token.0)));
+        Ok(self.gpu.accept(stream, tokens)?)
+    }
+
+    /// The outcomes that a step with this many picks may use, when it is the one in flight with this `index`. Steps of
+    /// at most a pick for each slot have places of their own, so those do not depend on `max_picks`.
+    pub fn outcomes(&self, index: usize, picks: usize) -> Range<usize> {
+        let slots = self.rules.len();
+        let first = if picks <= slots { index * slots } else { STEPS_IN_FLIGHT * slots + index * self.max_picks };
+        first..first + picks
+    }
+
+    /// Queues what the next call needs to know of its rows, and returns its plan. A row is padding, or a pick with the
+    /// index that `masks` know it by. It must not be captured in a graph.
+    pub fn prepare(&mut self, stream: &Stream, rows: &[Option<(usize, Pick)>], masks: &[Mask]) -> Result<SamplerPlan> {
+        let mut allowed = vec![None; rows.len()];
+        masks.iter().for_each(|mask| allowed[mask.pick as usize] = Some(&mask.allowed[..]));
+        let (mut plan, mut purposes) = (SamplerPlan::default(), vec![Purpose::default(); rows.len()]);
+        for (row, purpose) in rows.iter().zip(&mut purposes) {
+            let Some((index, pick)) = row else { continue };
+            let kind = match &pick.picking {
+                Picking::Next => Use::Next,
+                Picking::Trial(path) => Use::Trial(bytemuck::cast_slice(path)),
+                Picking::Score(token) => Use::Score(token.0),
+            };
+            *purpose = Purpose { kind, allowed: allowed[*index] };
+            plan = plan.with_purpose(&self.rules[pick.slot.index()], *purpose);
+        }
+        if plan.needs_purposes() {
+            self.gpu.describe(stream, &purposes)?;
+        }
+        Ok(plan)
+    }
+
+    /// The kernels that the next tokens of these slots need. Greedy rows and those with a top-k up to 64 need the
+    /// default, whatever their biases and penalties, unless they ask for log-probabilities.
     pub fn plan(&self, slots: impl Iterator<Item = Slot>) -> SamplerPlan {
         slots.fold(SamplerPlan::default(), |plan, slot| plan.with(&self.rules[slot.index()]))
     }
@@ -45,9 +99,9 @@ impl DeviceSampler {
     /// Queues picking a token for each row, which may overwrite the logits. A graph can capture it. *Collective.*
     ///
     /// # Safety
-    /// `rows` must hold `n_rows` rows, at most `max_seqs`, written before the step's first kernel. But for padding,
-    /// they must name distinct admitted slots that `plan` was made for, and outcomes below
-    /// `STEPS_IN_FLIGHT × max_seqs`. `logits` must hold this rank's vocabulary for each, `row_stride` apart.
+    /// `rows` must hold `n_rows` rows, at most `max_picks`, written before the step's first kernel. But for padding,
+    /// they must name [`outcomes`](Self::outcomes), and be those that `plan` was made or last prepared for. `logits`
+    /// must hold this rank's vocabulary for each, `row_stride` apart.
     #[expect(clippy::too_many_arguments)]
     pub unsafe fn enqueue(
         &self,
@@ -102,7 +156,7 @@ mod tests {
     impl Subject for OnDevice {
         fn new(comm: HostComm, vocab: Range<usize>, max_seqs: usize) -> Self {
             let stream = Stream::new(&Device::open(0).unwrap()).unwrap();
-            let sampler = DeviceSampler::new(&stream, vocab, comm.n_ranks(), max_seqs + 1).unwrap();
+            let sampler = DeviceSampler::new(&stream, vocab, comm.n_ranks(), max_seqs + 1, max_seqs + 1).unwrap();
             Self { sampler, stream, collectives: HostStaged(comm), calls: 0 }
         }
 

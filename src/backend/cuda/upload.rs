@@ -1,10 +1,10 @@
 //! Streams weights to the device: several threads fill one pinned buffer while the other is being copied.
 
 use rankwise_kernels::cuda::{Buffer, Event, Pinned, Stream};
-use rankwise_kernels::decoder::{GATE_GROUP, Matrix};
+use rankwise_kernels::decoder::{Deltas, GATE_GROUP, LowRank, Matrix};
 
 use crate::DType;
-use crate::backend::{Activation, LinearWeights, Result, WeightView};
+use crate::backend::{Activation, Delta, LinearWeights, Result, WeightView};
 
 /// The 16-bit values in one pinned buffer.
 const STAGE_VALUES: usize = 16 << 20;
@@ -12,6 +12,16 @@ const STAGE_VALUES: usize = 16 << 20;
 const VALUES_PER_THREAD: usize = 256 << 10;
 /// More threads than this no longer fill a buffer faster than the bus empties it.
 const MOST_THREADS: usize = 12;
+
+/// A matrix on the GPU.
+pub struct CudaLinear {
+    pub(super) matrix: Matrix,
+    pub(super) activation: Activation,
+    pub(super) deltas: Option<Deltas>,
+    /// Its sizes without padding.
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+}
 
 pub(super) struct Uploader {
     stages: [(Pinned<u16>, Event); 2],
@@ -27,9 +37,9 @@ impl Uploader {
         Ok(Self { stages: [stage()?, stage()?], dtype, threads })
     }
 
-    /// Queues the copy of a matrix, with rows of zeros up to a multiple of 8.
-    pub fn upload(&mut self, stream: &Stream, linear: &LinearWeights<'_>) -> Result<Matrix> {
-        let (rows, columns, dtype) = (linear.rows().next_multiple_of(8), linear.columns(), self.dtype);
+    /// Queues the copy of a matrix, with rows and columns of zeros up to multiples of 8.
+    pub fn upload(&mut self, stream: &Stream, linear: &LinearWeights<'_>) -> Result<CudaLinear> {
+        let ([rows, columns], dtype) = ([linear.rows(), linear.columns()].map(|it| it.next_multiple_of(8)), self.dtype);
         let weights = Buffer::uninitialized(stream.device(), rows * columns)?;
         for first in (0..rows).step_by(STAGE_VALUES / columns) {
             self.stages.reverse();
@@ -52,13 +62,30 @@ impl Uploader {
             dtype.encode(&wide, bytemuck::cast_slice_mut(&mut narrow));
             Ok((Buffer::from_slice(stream, &wide)?, Buffer::from_slice(stream, &narrow)?))
         });
-        Ok(Matrix { weights, columns, bias: bias.transpose()? })
+        let deltas = (!linear.deltas.is_empty()).then(|| {
+            let part_rows: Vec<_> = linear.parts.iter().map(WeightView::rows).collect();
+            Deltas::new(stream, dtype, &part_rows, columns, &linear.deltas.iter().map(low_rank).collect::<Vec<_>>())
+        });
+        Ok(CudaLinear {
+            matrix: Matrix { weights, columns, bias: bias.transpose()? },
+            activation: linear.activation,
+            deltas: deltas.transpose()?,
+            rows: linear.rows(),
+            columns: linear.columns(),
+        })
     }
+}
+
+fn low_rank(delta: &Delta<'_>) -> LowRank {
+    let up = delta.up.to_f32().into_iter().map(|value| value * delta.scale).collect();
+    LowRank { adapter: delta.adapter.index(), part: delta.part, rank: delta.down.rows(), down: delta.down.to_f32(), up }
 }
 
 /// Writes the device's rows from `first` on to `out`.
 fn fill(linear: &LinearWeights<'_>, first: usize, dtype: DType, out: &mut [u16]) {
-    for (row, out) in (first..).zip(out.chunks_mut(linear.columns())) {
+    for (row, out) in (first..).zip(out.chunks_mut(linear.columns().next_multiple_of(8))) {
+        let (out, padding) = out.split_at_mut(linear.columns());
+        padding.fill(0);
         match find_row(&linear.parts, source_row(linear, row)) {
             Some((part, row)) => part.copy_row(row, dtype, bytemuck::cast_slice_mut(out)),
             None => out.fill(0),
@@ -69,8 +96,7 @@ fn fill(linear: &LinearWeights<'_>, first: usize, dtype: DType, out: &mut [u16])
 /// The stacked row that a row on the device holds.
 fn source_row(linear: &LinearWeights<'_>, row: usize) -> usize {
     match linear.activation {
-        Activation::GeluTanh => todo!(),
-        Activation::Identity => row,
+        Activation::Identity | Activation::GeluTanh => row,
         Activation::GatedSilu => {
             let group = row / GATE_GROUP;
             group % 2 * (linear.rows() / 2) + group / 2 * GATE_GROUP + row % GATE_GROUP

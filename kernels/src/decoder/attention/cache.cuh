@@ -5,6 +5,8 @@
 //
 // A layer's cache is [page][KV head][keys, then values][token / 8][pair][token % 8][lane]. A head's page is one run
 // of memory, made of the 8 x 8 tiles that tensor cores read, so it is copied to shared memory as it is.
+//
+// Outside the cache a head has HEAD_WIDTH columns. Only an ENCODER's may be fewer than D, and are padded with zeros.
 
 constexpr int D = HEAD_DIM;
 constexpr int PAIRS = D / 8;
@@ -24,6 +26,7 @@ struct Head {
     DEVICE void load(const T* from) {
 #pragma unroll
         for (int i = 0; i < PAIRS; i += WIDE) {
+            if (HEAD_WIDTH < D && column_of(i) >= HEAD_WIDTH) continue;
             const auto vector = *reinterpret_cast<const Vector<u32, WIDE>*>(from + column_of(i));
 #pragma unroll
             for (int j = 0; j < WIDE; j++) pairs[i + j] = vector.at[j];
@@ -33,6 +36,7 @@ struct Head {
     DEVICE void store(T* to) const {
 #pragma unroll
         for (int i = 0; i < PAIRS; i += WIDE) {
+            if (HEAD_WIDTH < D && column_of(i) >= HEAD_WIDTH) continue;
             Vector<u32, WIDE> vector;
 #pragma unroll
             for (int j = 0; j < WIDE; j++) vector.at[j] = pairs[i + j];
@@ -81,9 +85,9 @@ struct Attention {
     f32 norm_epsilon, score_scale;  // the scale includes log2(e)
     u32 window, table_len, query_heads, kv_heads, only_last_tiles;
 
-    DEVICE const T* head(u32 row, u32 index) const { return qkv + (u64(row) * (query_heads + 2 * kv_heads) + index) * D; }
+    DEVICE const T* head(u32 row, u32 index) const { return qkv + (u64(row) * (query_heads + 2 * kv_heads) + index) * HEAD_WIDTH; }
     DEVICE u32 kv_index(u32 kv_head, u32 kind) const { return query_heads + kind * kv_heads + kv_head; }
-    DEVICE T* result(u32 row, u32 query) const { return output + (u64(row) * query_heads + query) * D; }
+    DEVICE T* result(u32 row, u32 query) const { return output + (u64(row) * query_heads + query) * HEAD_WIDTH; }
     DEVICE u32 first_visible(u32 position) const { return position < window ? 0 : position - window + 1; }
     DEVICE u32 page_id(u32 slot, u32 page) const { return page_tables[slot * table_len + page]; }
     DEVICE T* page(u32 id, u32 kv_head) const { return cache + (u64(id) * kv_heads + kv_head) * (2 * HALF_PAGE); }
@@ -94,6 +98,13 @@ struct Attention {
     }
 };
 
+#if ENCODER
+// An encoder's heads are neither normed nor turned.
+struct Rotation {
+    DEVICE Rotation(const Attention&, u32, const f32*) {}
+    DEVICE Head operator()(const Head& head) const { return head; }
+};
+#else
 // The norm and the rope of one query or key head. It can be loaded before the kernel's inputs are ready.
 struct Rotation {
     float4 turns[PAIRS / 2];
@@ -132,3 +143,4 @@ struct Rotation {
         return turned;
     }
 };
+#endif

@@ -4,29 +4,7 @@
 // all the heads that share it; its four warps divide the keys of each page. Earlier steps wrote those pages, so
 // they are fetched before the kernel waits for its queries. The last part to finish merges them all.
 
-constexpr int GROUP = 16;       // most queries in a block
-constexpr int PARTIAL = D + 4;  // one query over some keys: unnormalized outputs, highest score, total weight
-
-struct Partial {
-    float4 output;
-    f32 highest, total;
-};
-
-// Four columns of `count` partial results that lie `stride` apart, merged.
-DEVICE Partial merge(const f32* parts, int count, int stride, int column) {
-    Partial all = {{}, NO_SCORE, 0.f};
-#pragma unroll 16
-    for (int i = 0; i < count; i++) {
-        const float4 part = *reinterpret_cast<const float4*>(parts + i * stride + column);
-        const float2 weight = *reinterpret_cast<const float2*>(parts + i * stride + D);
-        const f32 highest = max(all.highest, weight.x);
-        const f32 old = power_of_two(all.highest - highest), add = power_of_two(weight.x - highest);
-        const float4 o = all.output;
-        all = {{o.x * old + part.x * add, o.y * old + part.y * add, o.z * old + part.z * add, o.w * old + part.w * add},
-               highest, all.total * old + weight.y * add};
-    }
-    return all;
-}
+constexpr int GROUP = 16;  // most queries in a block
 
 KERNEL __launch_bounds__(THREADS) decode(const __grid_constant__ Attention p) {
     extern __shared__ __align__(128) u8 buffers[];
@@ -103,10 +81,7 @@ KERNEL __launch_bounds__(THREADS) decode(const __grid_constant__ Attention p) {
         }
     };
     const auto store_output = [&](int query, int column, Partial all) {
-        const f32 scale = __frcp_rn(all.total);
-        const float4 o = all.output;
-        *reinterpret_cast<uint2*>(p.result(job.row, group.first_query + query) + column) =
-            narrow(make_float4(o.x * scale, o.y * scale, o.z * scale, o.w * scale));
+        *reinterpret_cast<uint2*>(p.result(job.row, group.first_query + query) + column) = all.result();
     };
     if (parts == 1) return merge_each(by_warp, THREADS / 32, store_output);
 
@@ -114,9 +89,7 @@ KERNEL __launch_bounds__(THREADS) decode(const __grid_constant__ Attention p) {
     const u32 unit = blockIdx.x * gridDim.y + blockIdx.y - job.part;
     f32* by_part = p.partials + u64(unit) * GROUP * PARTIAL;
     merge_each(by_warp, THREADS / 32, [&](int query, int column, Partial all) {
-        f32* partial = by_part + (job.part * GROUP + query) * PARTIAL;
-        *reinterpret_cast<float4*>(partial + column) = all.output;
-        if (column == 0) *reinterpret_cast<float2*>(partial + D) = {all.highest, all.total};
+        all.store(by_part + (job.part * GROUP + query) * PARTIAL, column);
     });
     __syncthreads();
 

@@ -1,9 +1,17 @@
 //! Launches causal attention over a paged KV cache.
 
+mod encoder;
+mod tree;
+mod tree_work;
 mod work;
 
 use bytemuck::{Pod, Zeroable};
 
+pub use self::encoder::TileAttention;
+pub(super) use self::encoder::source as encoder_source;
+pub(super) use self::tree::source as tree_source;
+pub use self::tree::{Move, TreeAttention, TreeStep};
+pub use self::tree_work::{TREE_ROWS, Tree, TreeWork};
 pub use self::work::{AttentionWork, DecodePart, QueryTile};
 use super::{Specialization, TILES, WARPGROUP, has_warpgroups};
 use crate::cuda::{Buffer, DevicePtr, Kernel, Launch, Module, Result, Source, Stream, Target};
@@ -22,6 +30,8 @@ const STORED_TOKENS: usize = THREADS / 4;
 struct Tiling {
     /// The pages that a block of four warps buffers, within the 99 KB of the smallest supported GPU.
     stages: usize,
+    /// The bytes of one head's keys and values in a page.
+    page_bytes: usize,
     /// The tokens that a prefill block takes, within the registers.
     tile_tokens: usize,
     /// The pairs of pages that Hopper's prefill kernel buffers, where it is used.
@@ -35,30 +45,54 @@ impl Tiling {
             65..=128 => (2, 128),
             _ => (1, 64),
         };
-        Self { stages, tile_tokens, ring_stages: (has_warpgroups(target) && matches!(head_dim, 64 | 128)).then_some(3) }
+        let ring_stages = (has_warpgroups(target) && matches!(head_dim, 64 | 128)).then_some(3);
+        Self { stages, page_bytes: 2 * PAGE_TOKENS * head_dim * size_of::<u16>(), tile_tokens, ring_stages }
+    }
+
+    /// Defines the sizes that a source needs, for heads that hold `width` values outside the cache.
+    fn specialize(self, source: Source, head_dim: usize, width: usize, is_encoder: bool) -> Source {
+        source
+            .define("HEAD_DIM", head_dim)
+            .define("HEAD_WIDTH", width)
+            .define("ENCODER", u8::from(is_encoder))
+            .define("PAGE", PAGE_TOKENS)
+            .define("STAGES", self.stages)
+            .define("TILE_TOKENS", self.tile_tokens)
+            .define("RING_STAGES", self.ring_stages.unwrap_or(0))
+    }
+
+    fn store_launch(self, tiles: usize, kv_heads: usize) -> Launch {
+        Launch::new([tiles, kv_heads, (self.tile_tokens + PAGE_TOKENS) / STORED_TOKENS], THREADS)
+    }
+
+    fn prefill_launch(self, tiles: usize, query_heads: usize) -> Launch {
+        let grid = [tiles * query_heads, 1, 1];
+        match self.ring_stages {
+            Some(stages) => Launch::new(grid, 3 * THREADS).shared(2 * stages * self.page_bytes),
+            None => Launch::new(grid, THREADS).shared(self.stages * self.page_bytes),
+        }
+    }
+
+    /// The shared memory of a block whose warps divide the keys. Their partial results reuse the buffers.
+    fn split_bytes(self, queries: usize, head_dim: usize) -> usize {
+        (self.stages * self.page_bytes).max(THREADS / 32 * queries * (head_dim + 4) * size_of::<f32>())
     }
 }
 
+const PAGES: &str = concat!(include_str!("cache.cuh"), include_str!("softmax.cuh"), include_str!("pages.cuh"));
+const MERGE: &str = include_str!("merge.cuh");
+const PREFILL: &str = include_str!("prefill.cuh");
+const PREFILL_PORTABLE: &str = include_str!("prefill.cu");
+const PREFILL_HOPPER: &str = include_str!("prefill_hopper.cu");
+
 pub(super) fn source(spec: Specialization, target: Target) -> Source {
-    const SHARED: &str = concat!(
-        include_str!("cache.cuh"),
-        include_str!("softmax.cuh"),
-        include_str!("pages.cuh"),
-        include_str!("decode.cu"),
-        include_str!("prefill.cuh")
-    );
+    const DECODE: &str = include_str!("decode.cu");
     let tiling = Tiling::new(spec.head_dim, target);
     let source = match tiling.ring_stages {
-        None => spec.source("attention", &[TILES, SHARED, include_str!("prefill.cu")]),
-        Some(stages) => spec
-            .source("attention", &[TILES, SHARED, WARPGROUP, include_str!("prefill_hopper.cu")])
-            .define("RING_STAGES", stages),
+        None => spec.source("attention", &[TILES, PAGES, MERGE, DECODE, PREFILL, PREFILL_PORTABLE]),
+        Some(_) => spec.source("attention", &[TILES, PAGES, MERGE, DECODE, PREFILL, WARPGROUP, PREFILL_HOPPER]),
     };
-    source
-        .define("HEAD_DIM", spec.head_dim)
-        .define("PAGE", PAGE_TOKENS)
-        .define("STAGES", tiling.stages)
-        .define("TILE_TOKENS", tiling.tile_tokens)
+    tiling.specialize(source, spec.head_dim, spec.head_dim, false)
 }
 
 /// What all the layers of a step share.
@@ -130,6 +164,11 @@ struct Parameters {
     only_last_tiles: u32,
 }
 
+/// What scores are multiplied by, to be powers of two.
+fn score_scale(head_dim: usize) -> f32 {
+    std::f32::consts::LOG2_E / (head_dim as f32).sqrt()
+}
+
 /// The attention kernels for one layout of heads, used on one stream at a time.
 pub struct PagedAttention {
     decode: Kernel,
@@ -140,6 +179,7 @@ pub struct PagedAttention {
     partials: Buffer<f32>,
     arrivals: Buffer<u32>,
     work: AttentionWork,
+    tree_work: TreeWork,
     tiling: Tiling,
     kv_heads: usize,
     head_dim: usize,
@@ -173,6 +213,7 @@ impl PagedAttention {
             partials: Buffer::uninitialized(device, blocks * GROUP * (spec.head_dim + 4))?,
             arrivals: Buffer::zeroed(stream, blocks)?,
             work,
+            tree_work: TreeWork::new(work, spec.head_dim, groups.iter().map(|group| group.queries as usize)),
             tiling,
             kv_heads: query_groups.len(),
             head_dim: spec.head_dim,
@@ -184,15 +225,33 @@ impl PagedAttention {
         self.work
     }
 
+    /// How a step's trees are to be divided among blocks.
+    pub fn tree_work(&self) -> TreeWork {
+        self.tree_work
+    }
+
     /// Queues one layer's attention: norms and rotates queries and keys, stores keys and values, and attends.
     ///
     /// # Safety
     /// The arrays must have the documented sizes until the kernels have run, and the page tables must name pages
     /// of the cache for every position up to each token's.
     pub unsafe fn run(&self, stream: &Stream, step: AttentionStep, layer: AttentionLayer) -> Result<()> {
-        let query_heads = self.kv_head_of.len();
+        let parameters = self.parameters(step, layer);
+        let decode = Launch::new([self.groups.len(), step.part_count, 1], THREADS);
+        for (kernel, launch) in [
+            (&self.decode, decode.shared(self.tiling.split_bytes(GROUP, self.head_dim))),
+            (&self.store_keys, self.tiling.store_launch(step.tile_count, self.kv_heads)),
+            (&self.prefill, self.tiling.prefill_launch(step.tile_count, self.kv_head_of.len())),
+        ] {
+            // SAFETY: the struct mirrors the kernels', and the caller vouches for the arrays.
+            unsafe { kernel.launch(stream, launch.dependent(true), parameters) }?;
+        }
+        Ok(())
+    }
+
+    fn parameters(&self, step: AttentionStep, layer: AttentionLayer) -> Parameters {
         let (head_norms, norm_epsilon) = layer.head_norms.unwrap_or(([DevicePtr::NULL; 2], 0.0));
-        let parameters = Parameters {
+        Parameters {
             parts: step.parts,
             tiles: step.tiles,
             page_tables: step.page_tables,
@@ -206,31 +265,12 @@ impl PagedAttention {
             partials: self.partials.ptr(),
             arrivals: self.arrivals.ptr(),
             norm_epsilon,
-            score_scale: std::f32::consts::LOG2_E / (self.head_dim as f32).sqrt(),
+            score_scale: score_scale(self.head_dim),
             window: layer.window.unwrap_or(usize::MAX).min(i32::MAX as usize) as u32,
             table_len: step.table_len as u32,
-            query_heads: query_heads as u32,
+            query_heads: self.kv_head_of.len() as u32,
             kv_heads: self.kv_heads as u32,
             only_last_tiles: layer.only_last_tokens.into(),
-        };
-        let Tiling { stages, tile_tokens, ring_stages } = self.tiling;
-        let page_bytes = 2 * PAGE_TOKENS * self.head_dim * 2;
-        let prefill_grid = [step.tile_count * query_heads, 1, 1];
-        let prefill = match ring_stages {
-            Some(stages) => Launch::new(prefill_grid, 3 * THREADS).shared(2 * stages * page_bytes),
-            None => Launch::new(prefill_grid, THREADS).shared(stages * page_bytes),
-        };
-        // The warps' partial results reuse the buffers.
-        let decode_bytes = (stages * page_bytes).max(THREADS / 32 * GROUP * (self.head_dim + 4) * 4);
-        let stores = [step.tile_count, self.kv_heads, (tile_tokens + PAGE_TOKENS) / STORED_TOKENS];
-        for (kernel, launch) in [
-            (&self.decode, Launch::new([self.groups.len(), step.part_count, 1], THREADS).shared(decode_bytes)),
-            (&self.store_keys, Launch::new(stores, THREADS)),
-            (&self.prefill, prefill),
-        ] {
-            // SAFETY: the struct mirrors the kernels', and the caller vouches for the arrays.
-            unsafe { kernel.launch(stream, launch.dependent(true), parameters) }?;
         }
-        Ok(())
     }
 }

@@ -16,7 +16,8 @@ KERNEL __launch_bounds__(128) store_keys(const __grid_constant__ Attention p) {
     if (cached) key.scatter(cached, TILE), value.scatter(cached + HALF_PAGE, TILE);
 }
 
-// A block of the attention kernel takes one query head and one tile of tokens.
+// A block of the attention kernel takes one query head and one tile of tokens. An ENCODER's tile has as its first
+// position the number of keys, and its queries see all of those.
 struct Prefill {
     const Attention& p;
     u32 head;
@@ -24,7 +25,7 @@ struct Prefill {
 
     DEVICE explicit Prefill(const Attention& p) : p(p), head(blockIdx.x % p.query_heads), tile(p.tiles[blockIdx.x / p.query_heads]) {}
     DEVICE bool is_skipped() const { return p.only_last_tiles && !tile.is_last; }
-    DEVICE u32 end() const { return tile.first_position + tile.rows; }
+    DEVICE u32 end() const { return ENCODER ? tile.first_position : tile.first_position + tile.rows; }
     DEVICE static u32 token(u32 skipped, int half) { return skipped + 8 * half + threadIdx.x % 32 / 4; }
 
     // Loads, norms and rotates the 16 queries after `skipped`. Those past the tile repeat its last.
@@ -39,12 +40,13 @@ struct Prefill {
 
     // Whether any of `count` queries after `skipped` fails to see one of `keys` keys from `start`.
     DEVICE bool is_masked(u32 skipped, u32 count, u32 start, u32 keys) const {
+        if (ENCODER) return start + keys > end();
         const u32 lowest = tile.first_position + skipped;
         return start + keys - 1 > lowest || start < p.first_visible(lowest + count - 1);
     }
 
     // A key after the query makes the difference wrap, past any window.
-    DEVICE bool sees(u32 token, u32 key) const { return tile.first_position + token - key < p.window; }
+    DEVICE bool sees(u32 token, u32 key) const { return ENCODER ? key < end() : tile.first_position + token - key < p.window; }
 
     DEVICE void store(const Queries& queries, u32 skipped) const {
 #pragma unroll

@@ -28,12 +28,12 @@ pub struct DecodePart {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct QueryTile {
-    first_row: u32,
-    rows: u32,
-    slot: u32,
-    first_position: u32,
-    is_last: u16,
-    padding: u16,
+    pub(super) first_row: u32,
+    pub(super) rows: u32,
+    pub(super) slot: u32,
+    pub(super) first_position: u32,
+    pub(super) is_last: u16,
+    pub(super) padding: u16,
 }
 
 /// Lays out the work lists that the attention kernels read.
@@ -41,7 +41,7 @@ pub struct QueryTile {
 pub struct AttentionWork {
     tile_tokens: usize,
     /// The number of parts that fills the device.
-    filling_parts: usize,
+    pub(super) filling_parts: usize,
 }
 
 impl AttentionWork {
@@ -54,17 +54,15 @@ impl AttentionWork {
         if sequences == 0 { 0 } else { (sequences + self.filling_parts).min(sequences * MOST_PARTS) }
     }
 
-    /// The parts of the step's first rows, each the only one of its sequence. A sequence gets parts in proportion to
-    /// its length, so that a few long ones, alone or among short ones, still fill the device. The list
-    /// is padded to `count`, at least their [`part_count`](Self::part_count).
+    /// The parts of the step's first rows, each the only one of its sequence, with its place as its position. A
+    /// sequence gets parts in proportion to its length, so that a few long ones, alone or among short ones, still
+    /// fill the device. The list is padded to `count`, at least their [`part_count`](Self::part_count).
     pub fn parts(self, rows: &[TokenRow], count: usize) -> Vec<DecodePart> {
         let pages = |row: &TokenRow| row.position as usize / PAGE_TOKENS + 1;
         let all_pages: usize = rows.iter().map(pages).sum();
         let mut list = Vec::with_capacity(count);
         for (index, row) in (0..).zip(rows) {
-            let pages = pages(row);
-            let most = if pages <= UNSPLIT_PAGES { 1 } else { pages.div_ceil(LEAST_PAGES).min(MOST_PARTS) };
-            let parts = (pages * self.filling_parts / all_pages).clamp(1, most) as u16;
+            let parts = self.share(pages(row), all_pages) as u16;
             list.extend((0..parts).map(|part| DecodePart {
                 row: index,
                 slot: row.slot,
@@ -75,6 +73,12 @@ impl AttentionWork {
         }
         list.resize(count, DecodePart { slot: NONE, ..Zeroable::zeroed() });
         list
+    }
+
+    /// The parts that `pages` get among `all_pages`.
+    pub(super) fn share(self, pages: usize, all_pages: usize) -> usize {
+        let most = if pages <= UNSPLIT_PAGES { 1 } else { pages.div_ceil(LEAST_PAGES).min(MOST_PARTS) };
+        (pages * self.filling_parts / all_pages).clamp(1, most)
     }
 
     /// The most tiles that this many sequences, with this many tokens in all, can have.

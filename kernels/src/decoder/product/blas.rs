@@ -17,13 +17,14 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 /// `CUBLAS_OP_T`.
 const TRANSPOSE: u32 = 1;
 
-/// [`tokens`, `columns`] × [`rows`, `columns`]ᵀ, into f32 if `wide`.
+/// [`tokens`, `columns`] × [`rows`, `columns`]ᵀ, into f32 if `wide`, and then through GELU if `gelu`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct BlasShape {
     pub tokens: usize,
     pub rows: usize,
     pub columns: usize,
     pub wide: bool,
+    pub gelu: bool,
 }
 
 /// A cuBLASLt object with its destructor.
@@ -123,8 +124,17 @@ impl Plan {
             result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, cudaDataType::CUDA_R_32F)?;
         let operation = Owned(operation, result::destroy_matmul_desc);
         set(&operation, Attribute::CUBLASLT_MATMUL_DESC_TRANSA, TRANSPOSE)?;
+        // The library's GELU is the tanh approximation.
+        let epilogue = match (shape.gelu, bias) {
+            (false, None) => None,
+            (false, Some(_)) => Some(sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS),
+            (true, None) => Some(sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_GELU),
+            (true, Some(_)) => Some(sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_GELU_BIAS),
+        };
+        if let Some(epilogue) = epilogue {
+            set(&operation, Attribute::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue)?;
+        }
         if let Some(bias) = bias {
-            set(&operation, Attribute::CUBLASLT_MATMUL_DESC_EPILOGUE, sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS)?;
             set(&operation, Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)?;
         }
         let layout = |dtype, width: usize, count: usize| -> Result<_> {

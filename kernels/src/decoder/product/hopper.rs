@@ -4,7 +4,7 @@ use super::{Input, Matrix, Parameters};
 use crate::cuda::{DevicePtr, Kernel, Launch, Module, Result, Stream, TensorMap};
 
 const THREADS: usize = 288;
-const BOX_ROWS: usize = 128;
+pub(super) const BOX_ROWS: usize = 128;
 const ROW_BYTES: usize = TensorMap::BOX_COLUMNS * 2;
 /// Lets a block align its boxes to the swizzle.
 const ALIGNMENT: usize = 1024;

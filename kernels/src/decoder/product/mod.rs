@@ -1,9 +1,14 @@
 //! Products of tokens with a matrix: our fused kernels while reading the matrix dominates, cuBLASLt beyond.
 
+mod adapters;
 mod blas;
+mod deltas;
 mod hopper;
 
+pub(super) use self::adapters::source as adapter_source;
+pub use self::adapters::{AdapterKernels, AdapterTile, AdapterTiles};
 use self::blas::{Blas, BlasShape};
+pub use self::deltas::{Deltas, LowRank};
 use self::hopper::HopperProducts;
 use super::{Specialization, TILES, WARPGROUP, has_warpgroups};
 use crate::cuda::{Buffer, Device, DeviceLimits, DevicePtr, Kernel, Launch, Module, Result, Source, Stream, Target};
@@ -20,10 +25,12 @@ const MOST_STAGES: usize = 8;
 const FEW_TOKENS: usize = 16;
 const HOPPER_TOKENS: usize = 128;
 
+const FINISH: &str = include_str!("finish.cuh");
+
 pub(super) fn source(spec: Specialization, target: Target) -> Source {
     const FILES: [&str; 7] = [
         TILES,
-        include_str!("finish.cuh"),
+        FINISH,
         include_str!("few.cu"),
         WARPGROUP,
         include_str!("boxes.cuh"),
@@ -181,9 +188,30 @@ impl Products {
                 (Some(hopper), Output::Gated { values, .. }) if hopper.suits_gated(matrix, input.tokens) => {
                     hopper.gated(stream, matrix, input, values)
                 }
-                _ => self.run_in_library(stream, matrix, input, output),
+                _ => self.run_in_library(stream, matrix, input, output, false),
             }
         }
+    }
+
+    /// Queues values = GELU(input × matrixᵀ + bias), by the tanh approximation, for an input that has its scale.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    pub unsafe fn run_gelu(
+        &mut self,
+        stream: &Stream,
+        matrix: &Matrix,
+        input: Input,
+        values: DevicePtr<u16>,
+    ) -> Result<()> {
+        assert!(input.folded_epsilon.is_none());
+        // SAFETY: the caller vouches for the arrays.
+        unsafe { self.run_in_library(stream, matrix, input, Output::Values(values), true) }
+    }
+
+    /// The rows of a matrix that share a sum of squares, when a product of `tokens` starts a [`FoldedNorm`].
+    fn rows_per_square(tokens: usize) -> usize {
+        if tokens <= FEW_TOKENS { TILE_ROWS } else { hopper::BOX_ROWS }
     }
 
     fn parameters(&self, matrix: &Matrix, input: Input, output: Output) -> Parameters {
@@ -234,14 +262,21 @@ impl Products {
         (kib * 1024).min(self.limits.shared_bytes)
     }
 
-    unsafe fn run_in_library(&mut self, stream: &Stream, matrix: &Matrix, input: Input, output: Output) -> Result<()> {
+    unsafe fn run_in_library(
+        &mut self,
+        stream: &Stream,
+        matrix: &Matrix,
+        input: Input,
+        output: Output,
+        gelu: bool,
+    ) -> Result<()> {
         let (target, wide, add) = match output {
             Output::Values(values) | Output::Gated { scratch: values, .. } => (values.cast(), false, false),
             Output::Sums { sums, add, .. } => (sums.cast(), true, add),
         };
         let bias =
             matrix.bias.as_ref().map(|(f32s, halves)| if wide { f32s.ptr().cast() } else { halves.ptr().cast() });
-        let shape = BlasShape { tokens: input.tokens, rows: matrix.rows(), columns: matrix.columns, wide };
+        let shape = BlasShape { tokens: input.tokens, rows: matrix.rows(), columns: matrix.columns, wide, gelu };
         // SAFETY: the caller vouches for the arrays.
         unsafe { self.blas.multiply(stream, shape, [matrix.weights.ptr(), input.rows], bias, target, add) }?;
 
