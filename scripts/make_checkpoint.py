@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import math
+import shutil
 import string
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,10 +13,11 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import logging
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FILE_BYTES = 2 << 30
 MATRIX_DEVIATION = 0.02
 NORM_DEVIATION = 0.1
@@ -25,24 +27,40 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
+# A vision-language model's tokens follow the special ones, so its `image_token_id` is 3.
+IMAGE_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+PARTS = (
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+)
+
+
+def model_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def write_tokenizer(folder: Path, vocab: int) -> None:
+def write_tokenizer(folder: Path, vocab: int, *, images: bool = False) -> None:
     """Write a byte-level tokenizer of exactly `vocab` tokens: the special ones, the bytes, then runs of letters."""
-    tokens = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
+    special = SPECIAL_TOKENS + (IMAGE_TOKENS if images else [])
+    tokens = special + sorted(pre_tokenizers.ByteLevel.alphabet())
     runs = (run for length in itertools.count(2) for run in itertools.product(string.ascii_lowercase, repeat=length))
     merges = [("".join(run[:-1]), run[-1]) for run in itertools.islice(runs, vocab - len(tokens))]
     tokens += [first + second for first, second in merges]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.add_special_tokens(special)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    settings = {"bos_token": SPECIAL_TOKENS[0], "eos_token": SPECIAL_TOKENS[2], "chat_template": CHAT_TEMPLATE}
+    template = CHAT_TEMPLATE.replace("{{ message.content }}", PARTS) if images else CHAT_TEMPLATE
+    settings = {"bos_token": SPECIAL_TOKENS[0], "eos_token": SPECIAL_TOKENS[2], "chat_template": template}
+    if images:
+        settings["tokenizer_class"] = "TokenizersBackend"
+        # The processor looks for the template only here.
+        (folder / "chat_template.jinja").write_text(settings.pop("chat_template"))
     write_json(folder / "tokenizer_config.json", settings)
 
 
@@ -66,9 +84,11 @@ def write_tensors(folder: Path, tensors: dict[str, torch.Tensor], count: int) ->
 
 def write_checkpoint(folder: Path, config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
     size = sum(tensor.nbytes for tensor in tensors.values())
-    write_json(folder / "config.json", config)
+    images = "vision_config" in config
+    own_ids = {"image_token_id": len(SPECIAL_TOKENS)} if images else {}
+    write_json(folder / "config.json", config | own_ids)
     write_tensors(folder, tensors, math.ceil(size / FILE_BYTES))
-    write_tokenizer(folder, config["vocab_size"])
+    write_tokenizer(folder, config.get("text_config", config)["vocab_size"], images=images)
     print(f"{folder}: {size / 1e6:,.1f} MB", flush=True)
 
 
@@ -80,16 +100,20 @@ def new_folder(folder: Path) -> Path:
 
 
 def make_random(shape: Path, folder: Path, seed: int) -> None:
+    config = AutoConfig.from_pretrained(shape)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(shape))
+        model = model_class(config).from_config(config)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(seed)
     tensors = {}
     # A tied head is not among the parameters, so it stays out of the file.
     for name, parameter in model.named_parameters():
-        mean, deviation = (1.0, NORM_DEVIATION) if "norm" in name else (0.0, MATRIX_DEVIATION)
+        is_scale = "norm" in name and name.endswith("weight")
+        mean, deviation = (1.0, NORM_DEVIATION) if is_scale else (0.0, MATRIX_DEVIATION)
         tensors[name] = torch.empty_like(parameter, device=device).normal_(mean, deviation)
     write_checkpoint(folder, json.loads((shape / "config.json").read_text()), tensors)
+    for processor in shape.glob("*processor_config.json"):
+        shutil.copy(processor, folder)
 
 
 def make_slice(source: str, folder: Path, layers: int, vocab: int) -> None:

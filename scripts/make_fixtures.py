@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from make_checkpoint import SMOLLM2, write_json, write_tensors, write_tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from make_checkpoint import SMOLLM2, model_class, write_json, write_tensors, write_tokenizer
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from transformers.utils import logging
 
@@ -19,6 +20,7 @@ FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 DEVIATION = 0.2
 # One token; then more than a CPU page, a GPU page or prefill chunk, and the longest window.
 PROMPT_LENGTHS = [1, 17, 70, 200]
+OBSERVED_TOKENS = 20
 NEW_TOKENS = 12
 ALTERNATIVES = 5
 # Tests allow an error of 1e-3. These are the least gaps, in log-probability, that a fixture may have.
@@ -129,8 +131,8 @@ def write_weights(folder: Path, tiny: Tiny) -> None:
     config = AutoConfig.from_pretrained(folder)
     dtype = config.dtype
     tensors = {}
-    for name, tensor in AutoModelForCausalLM.from_config(config).state_dict().items():
-        mean = 1.0 if "norm" in name else 0.0
+    for name, tensor in model_class(config).from_config(config).state_dict().items():
+        mean = 1.0 if "norm" in name and name.endswith("weight") else 0.0
         tensors[name] = torch.normal(mean, DEVIATION, tensor.shape).to(dtype)
     if config.tie_word_embeddings and tiny.tied_head == "nothing":
         del tensors["lm_head.weight"]
@@ -140,7 +142,8 @@ def write_weights(folder: Path, tiny: Tiny) -> None:
 
 
 def load(model: Path | str, **changes: Any) -> Any:
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager", **changes)
+    kind = model_class(AutoConfig.from_pretrained(model))
+    return kind.from_pretrained(model, dtype=torch.float32, attn_implementation="eager", **changes)
 
 
 def greedy(model: Any, prompt: list[int], count: int) -> torch.Tensor:
@@ -159,20 +162,42 @@ def has_no_near_tie(logprobs: torch.Tensor) -> bool:
     return bool(gaps[:, 0].min() > GREEDY_MARGIN and gaps.min() > ALTERNATIVE_MARGIN)
 
 
+def draw_cases(model: Any) -> list[tuple[list[int], torch.Tensor]]:
+    """Return a random prompt of each length, with the log-probabilities of its greedy answer."""
+    cases = []
+    for length in PROMPT_LENGTHS:
+        prompts = torch.randint(model.config.vocab_size, (100, length)).tolist()
+        tries = ((prompt, greedy(model, prompt, NEW_TOKENS)) for prompt in prompts)
+        cases.append(next(case for case in tries if has_no_near_tie(case[1])))
+    return cases
+
+
+def expected_answer(logprobs: torch.Tensor) -> Json:
+    values, ids = logprobs.topk(ALTERNATIVES)
+    top = [
+        [[token, round(value, 6)] for token, value in zip(*row, strict=True)]
+        for row in zip(ids.tolist(), values.tolist(), strict=True)
+    ]
+    return {"token_ids": ids[:, 0].tolist(), "logprobs": [row[0][1] for row in top], "top_logprobs": top}
+
+
 def write_cases(folder: Path, cases: list[tuple[list[int], torch.Tensor]]) -> None:
-    requests, expected = [], []
+    requests = []
     for prompt, logprobs in cases:
         assert has_no_near_tie(logprobs), f"{folder.name}: a near-tie after the prompt of {len(prompt)} tokens"
-        values, ids = logprobs.topk(ALTERNATIVES)
-        top = [
-            [[token, round(value, 6)] for token, value in zip(*row, strict=True)]
-            for row in zip(ids.tolist(), values.tolist(), strict=True)
-        ]
-        options = {"max_tokens": len(top), "temperature": 0, "ignore_eos": True, "logprobs": ALTERNATIVES}
+        options = {"max_tokens": len(logprobs), "temperature": 0, "ignore_eos": True, "logprobs": ALTERNATIVES}
         requests.append({"prompt": prompt} | options)
-        expected.append({"token_ids": ids[:, 0].tolist(), "logprobs": [row[0][1] for row in top], "top_logprobs": top})
     write_lines(folder / "requests.jsonl", requests)
-    write_lines(folder / "expected.jsonl", expected)
+    write_lines(folder / "expected.jsonl", [expected_answer(logprobs) for _, logprobs in cases])
+
+
+def write_prompt(folder: Path, model: Any) -> None:
+    """Save a random prompt with all its hidden states, and the log-probability of each token but the first."""
+    tokens = torch.randint(model.config.vocab_size, (1, OBSERVED_TOKENS))
+    output = model(tokens, output_hidden_states=True)
+    logprobs = output.logits[0, :-1].log_softmax(-1).gather(1, tokens[0, 1:, None])
+    tensors = {"tokens": tokens.float(), "hidden_states": torch.cat(output.hidden_states), "logprobs": logprobs}
+    save_file(tensors, folder / "prompt.bin")
 
 
 def ablations(folder: Path) -> dict[str, Any]:
@@ -218,12 +243,10 @@ def make_tiny(name: str, tiny: Tiny, seed: int) -> None:
     write_weights(folder, tiny)
 
     model = load(folder)
-    cases = []
-    for length in PROMPT_LENGTHS:
-        prompts = torch.randint(tiny.config["vocab_size"], (100, length)).tolist()
-        tries = ((prompt, greedy(model, prompt, NEW_TOKENS)) for prompt in prompts)
-        cases.append(next(case for case in tries if has_no_near_tie(case[1])))
+    cases = draw_cases(model)
     write_cases(folder, cases)
+    if model.config.num_hidden_layers > 2:
+        write_prompt(folder, model)
 
     assert largest_error(model, cases) < 1e-4, f"{name}: decoding with and without the cache disagree"
     errors = {feature: largest_error(faulty, cases) for feature, faulty in ablations(folder).items()}
@@ -260,17 +283,21 @@ def make_smollm2() -> None:
     write_cases(folder, [(prompt, greedy(model, prompt, SMOLLM2_NEW_TOKENS)) for prompt in prompts])
 
 
-def main() -> None:
-    makers = {"models": make_models, "ropes": make_ropes, "smollm2": make_smollm2}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=makers, help="regenerate one group")
-    only = parser.parse_args().only
+def prepare_torch() -> None:
     logging.disable_progress_bar()
     # Some fixtures are odd on purpose, and transformers warns of each.
     logging.set_verbosity_error()
     torch.set_grad_enabled(False)
     # One thread sums in one order, whatever the machine's core count.
     torch.set_num_threads(1)
+
+
+def main() -> None:
+    makers = {"models": make_models, "ropes": make_ropes, "smollm2": make_smollm2}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=makers, help="regenerate one group")
+    only = parser.parse_args().only
+    prepare_torch()
     for make in [makers[only]] if only else makers.values():
         make()
 

@@ -39,6 +39,12 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
+    /// One file on its own.
+    pub fn open_file(path: PathBuf) -> Result<Self> {
+        let mut checkpoint = Self { path: path.clone(), files: Vec::new(), tensors: HashMap::new() };
+        checkpoint.add_file(path).map(|()| checkpoint)
+    }
+
     fn add_file(&mut self, path: PathBuf) -> Result<()> {
         // SAFETY: the mapping is read-only, and model files are not written while a model loads from them: the hub's
         // cache puts a file in place whole, by renaming it.
@@ -56,7 +62,20 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
-    /// A matrix, or a vector as one row, which must have this shape.
+    pub fn names(&self) -> BTreeSet<String> {
+        self.tensors.keys().cloned().collect()
+    }
+
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|(_, info)| &*info.shape)
+    }
+
+    /// The bytes of each file.
+    pub fn files(&self) -> impl Iterator<Item = &[u8]> {
+        self.files.iter().map(|file| &*file.bytes)
+    }
+
+    /// A tensor, which must have this shape, as a matrix.
     pub fn view(&self, name: &str, shape: &[usize]) -> Result<WeightView<'_>> {
         let (file, info) = self.tensors.get(name).ok_or_else(|| {
             let problem = format!("has no tensor {name}; check that config.json belongs to these weights");
@@ -80,10 +99,14 @@ impl Checkpoint {
             return Err(ModelError::invalid(&file.path, problem));
         }
         let (start, end) = info.data_offsets;
-        let columns = shape[shape.len() - 1];
-        let rows = shape.iter().product::<usize>() / columns;
+        let [rows, columns] = as_matrix(shape);
         Ok(WeightView::new(&file.bytes[file.data_start..][start..end], dtype, [rows, columns], columns))
     }
+}
+
+/// A vector is one row, and any other tensor has a row for each index of its first dimension.
+pub(super) fn as_matrix(shape: &[usize]) -> [usize; 2] {
+    if let [len] = *shape { [1, len] } else { [shape[0], shape[1..].iter().product()] }
 }
 
 /// The file that stands for the checkpoint, and those that hold its tensors. A single file wins over an index.

@@ -12,13 +12,13 @@ use crate::backend::Rope;
 
 // Far above any published model, and low enough that no product of sizes overflows.
 const MAX_VOCAB: usize = 1 << 22;
-const MAX_HIDDEN: usize = 1 << 17;
-const MAX_MLP: usize = 1 << 20;
-const MAX_LAYERS: usize = 1 << 10;
-const MAX_HEADS: usize = 1 << 10;
+pub(super) const MAX_HIDDEN: usize = 1 << 17;
+pub(super) const MAX_MLP: usize = 1 << 20;
+pub(super) const MAX_LAYERS: usize = 1 << 10;
+pub(super) const MAX_HEADS: usize = 1 << 10;
 const MAX_HEAD_DIM: usize = 1 << 10;
 
-/// A family of models, as `model_type` names it.
+/// A family of decoders, as `model_type` names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Architecture {
     /// Llama 2 and 3, and SmolLM2.
@@ -32,24 +32,16 @@ pub enum Architecture {
 }
 
 impl Architecture {
-    fn read(json: &Settings) -> Result<Self> {
-        let architecture = match json.require("model_type", Settings::get::<String>)?.as_str() {
-            "llama" => Self::Llama,
-            "mistral" => Self::Mistral,
-            "qwen2" => Self::Qwen2,
-            "qwen3" => Self::Qwen3,
-            other => {
-                let problem =
-                    format!("the architecture {other:?} is not supported; use llama, mistral, qwen2 or qwen3");
-                return Err(json.invalid(problem));
-            }
-        };
-        let classes: Vec<String> = json.get("architectures")?.unwrap_or_default();
-        if !classes.is_empty() && !classes.iter().any(|class| class.ends_with("ForCausalLM")) {
-            let problem = format!("the architecture {:?} does not generate text; use a ForCausalLM model", classes[0]);
-            return Err(json.invalid(problem));
+    fn named(name: &str, json: &Settings) -> Result<Self> {
+        match name {
+            "llama" => Ok(Self::Llama),
+            "mistral" => Ok(Self::Mistral),
+            "qwen2" => Ok(Self::Qwen2),
+            "qwen3" => Ok(Self::Qwen3),
+            other => Err(json.invalid(format!(
+                "the architecture {other:?} is not supported; use llama, mistral, qwen2, qwen3, idefics3 or smolvlm"
+            ))),
         }
-        Ok(architecture)
     }
 
     /// Fills in what transformers assumes where a file is silent.
@@ -124,12 +116,35 @@ pub struct ModelConfig {
 }
 
 impl ModelConfig {
-    /// Reads `config.json` and, if there is one, `generation_config.json`.
+    /// Reads `config.json`, `generation_config.json` if there is one, and a vision-language model's processor.
     pub fn from_folder(folder: &Path) -> Result<Self> {
+        let json = Settings::read(&folder.join("config.json"))?;
+        if !VisionConfig::is_in(&json) {
+            let architecture = Architecture::named(&json.require("model_type", Settings::get::<String>)?, &json)?;
+            check_class(&json, "ForCausalLM")?;
+            return Self::read_decoder(folder, json, architecture);
+        }
+        check_class(&json, "ForConditionalGeneration")?;
+        refuse_unsupported(&json)?;
+        let text = json.object("text_config")?;
+        let architecture = Architecture::named(text.get::<String>("model_type")?.as_deref().unwrap_or("llama"), &text)?;
+        let decoder = Self::read_decoder(folder, text, architecture)?;
+        Ok(Self {
+            tied_embeddings: json.flag("tie_word_embeddings")?,
+            dtype: read_dtype(&json)?.or(decoder.dtype),
+            vision: Some(VisionConfig::read(folder, &json, decoder.vocab)?),
+            ..decoder
+        })
+    }
+
+    /// The module that holds the decoder's embedding table and layers in a checkpoint.
+    pub(super) fn root(&self) -> &'static str {
+        if self.vision.is_some() { "model.text_model" } else { "model" }
+    }
+
+    fn read_decoder(folder: &Path, mut json: Settings, architecture: Architecture) -> Result<Self> {
         use Architecture::{Llama, Qwen2, Qwen3};
 
-        let mut json = Settings::read(&folder.join("config.json"))?;
-        let architecture = Architecture::read(&json)?;
         refuse_unsupported(&json)?;
         architecture.add_defaults(&mut json);
 
@@ -174,6 +189,16 @@ impl ModelConfig {
             vision: None,
         })
     }
+}
+
+fn check_class(json: &Settings, kind: &str) -> Result<()> {
+    let classes: Vec<String> = json.get("architectures")?.unwrap_or_default();
+    if !classes.is_empty() && !classes.iter().any(|class| class.ends_with(kind)) {
+        return Err(
+            json.invalid(format!("the architecture {:?} does not generate text; use a {kind} model", classes[0]))
+        );
+    }
+    Ok(())
 }
 
 fn refuse_unsupported(json: &Settings) -> Result<()> {

@@ -106,13 +106,13 @@ impl<L, V> Stack<L, V> {
         let (first, last) = (shard.layers.start == 0, shard.layers.end == config.layers);
         Ok(Self {
             before: shard.layers.start as u32,
-            table: first.then(|| loader.vocabulary(table)).transpose()?,
+            table: first.then(|| loader.vocabulary(table, last && head.is_none())).transpose()?,
             first_norm: loader.norm(&norm_before(shard.layers.start, config), config.hidden)?,
             layers: shard.layers.clone().map(|layer| Layer::load(&mut loader, layer)).collect::<Result<_, _>>()?,
             exit: match head {
                 _ if !last => Exit::NextStage,
                 None if first => Exit::Table,
-                _ => Exit::Head(loader.vocabulary(head.unwrap_or(table))?),
+                _ => Exit::Head(loader.vocabulary(head.unwrap_or(table), true)?),
             },
         })
     }
@@ -121,7 +121,7 @@ impl<L, V> Stack<L, V> {
 impl<L, V> Layer<L, V> {
     fn load(loader: &mut Loader<impl Destination<Linear = L, Vector = V>>, layer: usize) -> Result<Self, ModelError> {
         let (config, shard) = (loader.config, loader.shard);
-        let name = |module: &str| format!("model.layers.{layer}.{module}");
+        let name = |module: &str| format!("{}.layers.{layer}.{module}", config.root());
         let heads = |module, all: usize, own: &Range<usize>| Part {
             module: name(module),
             width: all * config.head_dim,
@@ -152,5 +152,6 @@ impl<L, V> Layer<L, V> {
 
 /// The norm that opens a layer. The output head counts as the layer after the last.
 fn norm_before(layer: usize, config: &ModelConfig) -> String {
-    if layer < config.layers { format!("model.layers.{layer}.input_layernorm") } else { "model.norm".into() }
+    let root = config.root();
+    if layer < config.layers { format!("{root}.layers.{layer}.input_layernorm") } else { format!("{root}.norm") }
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 
 use super::error::{ModelError, Result};
+use super::vision::{PROCESSOR_FILES, is_vision_model};
 
 const WHOLE_FILES: [&str; 6] = [
     "config.json",
@@ -22,13 +23,19 @@ const SAMPLE_BYTES: u64 = 4096;
 /// A digest of a folder's configs, tokenizer and template, and of 64 evenly spaced blocks of each safetensors file. It
 /// tells fine-tunes apart without reading them whole, and is the same for a copy. Jobs store it, so it must not change.
 pub fn fingerprint(folder: &Path) -> Result<String> {
-    digest(folder).map_err(|cause| ModelError::io(folder, cause))
+    digest(folder, &WHOLE_FILES).map_err(|cause| ModelError::io(folder, cause))
 }
 
-fn digest(folder: &Path) -> std::io::Result<String> {
+/// A [`fingerprint`] of only what every rank reads: the weights and the files that give their shape.
+pub fn checkpoint_fingerprint(folder: &Path) -> Result<String> {
+    digest(folder, &["config.json"]).map_err(|cause| ModelError::io(folder, cause))
+}
+
+fn digest(folder: &Path, whole_files: &[&str]) -> std::io::Result<String> {
     let is_weights = |path: &Path| path.extension().is_some_and(|extension| extension == "safetensors");
     let mut paths = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
-    paths.retain(|path| is_weights(path) || WHOLE_FILES.iter().any(|name| path.ends_with(name)));
+    let processor = if is_vision_model(folder) { &PROCESSOR_FILES[..] } else { &[] };
+    paths.retain(|path| is_weights(path) || whole_files.iter().chain(processor).any(|name| path.ends_with(name)));
     paths.sort();
     let mut digest = Sha256::new();
     for path in paths {

@@ -13,7 +13,9 @@ mod tests;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::adapters::{OPTIONS_FILE, TENSORS_FILE};
 use super::checkpoint::{INDEX, SINGLE, list_files};
+use super::vision::{PROCESSOR_FILES, has_processor, is_vision_model};
 use cache::Cache;
 use client::{Client, Listing};
 pub use error::HubError;
@@ -30,16 +32,18 @@ const RARE: [&str; 2] = ["chat_template.json", "additional_chat_templates/tool_u
 /// Which of a model's files the caller needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Files {
-    /// `config.json` alone, for random weights.
+    /// `config.json` and any image processor's options, for random weights.
     Config,
     /// The configs, the tokenizer, the chat template and the weights.
     All,
+    /// A LoRA adapter's options and tensors.
+    Adapter,
 }
 
 /// The local folder of `model`, which is a folder or a hub id such as `owner/name` or `owner/name@revision`.
 ///
 /// What the cache lacks is downloaded, once however many processes ask. `check` gets the folder as soon as it holds
-/// `config.json`, and can refuse the model before anything large is fetched. This blocks, so it must not be called
+/// the configs, and can refuse the model before anything large is fetched. This blocks, so it must not be called
 /// from async code.
 pub fn resolve<E: From<HubError>>(
     model: &str,
@@ -70,10 +74,15 @@ fn resolve_with<E: From<HubError>>(
         Plan::Fetch(client, listing) => (client, listing),
     };
     let folder = cache.snapshot(&listing.commit);
-    fetch(&client, &cache, &listing, CONFIG)?;
+    fetch(&client, &cache, &listing, if files == Files::Adapter { OPTIONS_FILE } else { CONFIG })?;
+    if is_vision_model(&folder) {
+        fetch_optional(&client, &cache, &listing, PROCESSOR_FILES)?;
+    }
     check(&folder)?;
-    if files == Files::All {
-        fetch_rest(&client, &cache, &listing)?;
+    match files {
+        Files::Config => {}
+        Files::All => fetch_rest(&client, &cache, &listing)?,
+        Files::Adapter => fetch(&client, &cache, &listing, TENSORS_FILE)?,
     }
     cache.set_revision(&repo.revision, &listing.commit)?;
     Ok(folder)
@@ -95,7 +104,7 @@ fn plan<'a>(settings: &'a Settings, repo: &'a Repo, cache: &Cache, files: Files)
     };
     let folder = cache.snapshot(&commit);
     let settled = |name: &&str| folder.join(name).exists() || cache.is_absent(&commit, name);
-    if files == Files::Config || settings.offline || OPTIONAL.iter().all(settled) {
+    if files != Files::All || settings.offline || OPTIONAL.iter().all(settled) {
         return Ok(Plan::Use(folder));
     }
     // Another program filled this snapshot, and may have left out the end tokens or the template.
@@ -113,7 +122,12 @@ fn plan<'a>(settings: &'a Settings, repo: &'a Repo, cache: &Cache, files: Files)
 fn can_run(folder: &Path, files: Files) -> bool {
     let has = |name: &str| folder.join(name).exists();
     let has_weights = || list_files(folder).is_ok_and(|(_, shards)| shards.iter().all(|shard| shard.exists()));
-    has(CONFIG) && (files == Files::Config || has(TOKENIZER) && has_weights())
+    let has_configs = || has(CONFIG) && (!is_vision_model(folder) || has_processor(folder));
+    match files {
+        Files::Config => has_configs(),
+        Files::All => has_configs() && has(TOKENIZER) && has_weights(),
+        Files::Adapter => has(OPTIONS_FILE) && has(TENSORS_FILE),
+    }
 }
 
 /// Fetches all that follows `config.json`. The weights come last, so a snapshot that has them has everything.
@@ -123,13 +137,7 @@ fn fetch_rest(client: &Client, cache: &Cache, listing: &Listing) -> Result<(), H
         return Err(no_safetensors());
     }
     fetch(client, cache, listing, TOKENIZER)?;
-    for name in OPTIONAL.into_iter().chain(RARE) {
-        if listing.has(name) {
-            fetch(client, cache, listing, name)?;
-        } else {
-            cache.set_absent(&listing.commit, name);
-        }
-    }
+    fetch_optional(client, cache, listing, OPTIONAL.into_iter().chain(RARE))?;
     if listing.has(SINGLE) {
         return fetch(client, cache, listing, SINGLE);
     }
@@ -139,6 +147,23 @@ fn fetch_rest(client: &Client, cache: &Cache, listing: &Listing) -> Result<(), H
         let name =
             shard.strip_prefix(&folder).ok().and_then(Path::to_str).filter(|name| name.ends_with(".safetensors"));
         fetch(client, cache, listing, name.ok_or_else(no_safetensors)?)?;
+    }
+    Ok(())
+}
+
+/// Fetches those of the files that exist, and notes the absence of the others.
+fn fetch_optional<'a>(
+    client: &Client,
+    cache: &Cache,
+    listing: &Listing,
+    names: impl IntoIterator<Item = &'a str>,
+) -> Result<(), HubError> {
+    for name in names {
+        if listing.has(name) {
+            fetch(client, cache, listing, name)?;
+        } else {
+            cache.set_absent(&listing.commit, name);
+        }
     }
     Ok(())
 }

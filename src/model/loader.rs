@@ -6,9 +6,9 @@ use super::config::ModelConfig;
 use super::decoder::Stack;
 use super::error::Result;
 use super::shard::Shard;
-use super::weights::Weights;
+use super::weights::{HEAD_MODULE, Weights};
 use crate::DType;
-use crate::backend::{Activation, Backend, LinearWeights, Norm, WeightView};
+use crate::backend::{Activation, Backend, Delta, LinearWeights, Norm, WeightView};
 
 /// Where weights go.
 pub(super) trait Destination {
@@ -33,9 +33,9 @@ impl<B: Backend> Destination for B {
 }
 
 /// Adds up what a device would hold: matrices in `dtype`, biases and norms in f32.
-struct ByteCount {
-    dtype: DType,
-    bytes: u64,
+pub(super) struct ByteCount {
+    pub dtype: DType,
+    pub bytes: u64,
 }
 
 impl Destination for ByteCount {
@@ -43,7 +43,8 @@ impl Destination for ByteCount {
     type Vector = ();
 
     fn linear(&mut self, weights: &LinearWeights<'_>) -> Result<()> {
-        self.bytes += (weights.rows() * weights.columns() * self.dtype.size()) as u64;
+        let matrices = weights.deltas.iter().flat_map(|delta| [&delta.down, &delta.up]).chain(&weights.parts);
+        self.bytes += matrices.map(|matrix| (matrix.rows() * matrix.columns() * self.dtype.size()) as u64).sum::<u64>();
         self.vector(weights.bias.as_deref().unwrap_or_default())
     }
 
@@ -77,11 +78,12 @@ pub(super) struct Loader<'a, D> {
     pub shard: &'a Shard,
 }
 
-impl<D: Destination> Loader<'_, D> {
-    /// This rank's rows of the embedding table or the output head.
-    pub fn vocabulary(&mut self, matrix: WeightView<'_>) -> Result<D::Linear> {
+impl<'a, D: Destination> Loader<'a, D> {
+    /// This rank's rows of the embedding table, the output head, or a matrix that is both.
+    pub fn vocabulary(&mut self, matrix: WeightView<'_>, is_head: bool) -> Result<D::Linear> {
         let parts = vec![matrix.window(self.shard.vocab.clone(), 0..self.config.hidden)];
-        self.to.linear(&LinearWeights { parts, bias: None, activation: Activation::Identity, deltas: Vec::new() })
+        let deltas = if is_head { self.row_deltas(HEAD_MODULE, 0, &self.shard.vocab)? } else { Vec::new() };
+        self.to.linear(&LinearWeights { parts, bias: None, activation: Activation::Identity, deltas })
     }
 
     /// This rank's rows of several products that read the residual stream, stacked into one.
@@ -91,6 +93,7 @@ impl<D: Destination> Loader<'_, D> {
             LinearWeights { parts: Vec::new(), bias: has_bias.then(Vec::new), activation, deltas: Vec::new() };
         for Part { module, width, own } in parts {
             let matrix = self.weights.matrix(&format!("{module}.weight"), [*width, hidden])?;
+            linear.deltas.extend(self.row_deltas(module, linear.parts.len(), own)?);
             linear.parts.push(matrix.window(own.clone(), 0..hidden));
             if let Some(bias) = &mut linear.bias {
                 bias.extend(&self.weights.bias(&format!("{module}.bias"), *width)?[own.clone()]);
@@ -103,14 +106,18 @@ impl<D: Destination> Loader<'_, D> {
     /// the first holds the bias.
     pub fn projection_out(&mut self, Part { module, width, own }: Part, has_bias: bool) -> Result<D::Linear> {
         let hidden = self.config.hidden;
+        let mut deltas = self.weights.adapters.deltas(&module, 0)?;
+        deltas.iter_mut().for_each(|Delta { down, .. }| *down = down.window(0..down.rows(), own.clone()));
         let parts = vec![self.weights.matrix(&format!("{module}.weight"), [hidden, width])?.window(0..hidden, own)];
         let bias = (has_bias && self.shard.rank == 0).then(|| self.weights.bias(&format!("{module}.bias"), hidden));
-        self.to.linear(&LinearWeights {
-            parts,
-            bias: bias.transpose()?,
-            activation: Activation::Identity,
-            deltas: Vec::new(),
-        })
+        self.to.linear(&LinearWeights { parts, bias: bias.transpose()?, activation: Activation::Identity, deltas })
+    }
+
+    /// What the adapters add to these rows of a module, which are `part` of a product.
+    fn row_deltas(&self, module: &str, part: usize, rows: &Range<usize>) -> Result<Vec<Delta<'a>>> {
+        let mut deltas = self.weights.adapters.deltas(module, part)?;
+        deltas.iter_mut().for_each(|Delta { up, .. }| *up = up.window(rows.clone(), 0..up.columns()));
+        Ok(deltas)
     }
 
     /// A norm, whole on every rank.

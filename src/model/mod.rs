@@ -21,7 +21,7 @@ pub use adapters::Adapters;
 pub use config::{Architecture, ModelConfig};
 pub use decoder::Decoder;
 pub use error::ModelError;
-pub use fingerprint::fingerprint;
+pub use fingerprint::{checkpoint_fingerprint, fingerprint};
 pub use generation::GenerationDefaults;
 pub use shard::Shard;
 pub use weights::Weights;

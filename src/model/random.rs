@@ -25,8 +25,9 @@ pub(super) struct RandomPool {
 
 impl RandomPool {
     pub fn new(config: &ModelConfig, dtype: DType) -> Self {
-        // One side of every matrix is `hidden`.
+        // One side of every matrix of the decoder is `hidden`.
         let other_side = config.vocab.max(config.mlp).max(config.query_heads * config.head_dim);
+        let other_side = other_side.max(config.vision.as_ref().map_or(0, |vision| vision.tensor_span()));
         let mut generator = StdRng::seed_from_u64(0);
         let box_muller = |_| {
             let [radius, angle]: [f32; 2] = generator.random();

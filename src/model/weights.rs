@@ -4,15 +4,16 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::adapters::Adapters;
-use super::checkpoint::Checkpoint;
+use super::checkpoint::{Checkpoint, as_matrix};
 use super::config::ModelConfig;
 use super::error::Result;
 use super::random::RandomPool;
 use super::shard::Shard;
+use super::vision::encoder_bytes;
 use crate::backend::WeightView;
 use crate::{DType, Token};
 
-const EMBEDDINGS: &str = "model.embed_tokens.weight";
+pub(super) const HEAD_MODULE: &str = "lm_head";
 const HEAD: &str = "lm_head.weight";
 
 /// A model's tensors, by their names in a Hugging Face checkpoint. Ranks in one process can share it, and it can be
@@ -20,7 +21,7 @@ const HEAD: &str = "lm_head.weight";
 pub struct Weights {
     source: Arc<Source>,
     pub(super) adapters: Adapters,
-    table: &'static str,
+    table: String,
     /// `None` if the table serves as the output head.
     head: Option<&'static str>,
 }
@@ -40,6 +41,7 @@ impl Weights {
             Self { source: Source::Checkpoint(checkpoint).into(), adapters: Adapters::default(), table, head };
         // Measuring the whole model looks up every tensor.
         Shard::new(config, 0, 1)?.weight_bytes(config, &weights, DType::F32)?;
+        encoder_bytes(config, &weights, DType::F32)?;
         Ok(weights)
     }
 
@@ -48,17 +50,17 @@ impl Weights {
     pub fn random(config: &ModelConfig, dtype: DType) -> Self {
         let head = (!config.tied_embeddings).then_some(HEAD);
         let source = Source::Random(RandomPool::new(config, dtype)).into();
-        Self { source, adapters: Adapters::default(), table: EMBEDDINGS, head }
+        Self { source, adapters: Adapters::default(), table: table_name(config), head }
     }
 
     /// The same tensors, which now load with these adapters' deltas.
     pub fn adapted(&self, adapters: &Adapters) -> Self {
-        Self { source: self.source.clone(), adapters: adapters.clone(), ..*self }
+        Self { source: self.source.clone(), adapters: adapters.clone(), table: self.table.clone(), head: self.head }
     }
 
     /// The whole embedding table, as it is stored: a row for each token.
     pub fn embedding_table(&self, config: &ModelConfig) -> Result<WeightView<'_>> {
-        self.matrix(self.table, [config.vocab, config.hidden])
+        self.matrix(&self.table, [config.vocab, config.hidden])
     }
 
     /// The embeddings of these tokens, row by row.
@@ -76,21 +78,22 @@ impl Weights {
     /// The embedding table, and the output head unless it is the same matrix.
     pub(super) fn table_and_head(&self, config: &ModelConfig) -> Result<(WeightView<'_>, Option<WeightView<'_>>)> {
         let matrix = |name| self.matrix(name, [config.vocab, config.hidden]);
-        Ok((matrix(self.table)?, self.head.map(matrix).transpose()?))
+        Ok((matrix(&self.table)?, self.head.map(matrix).transpose()?))
+    }
+
+    pub(super) fn tensor(&self, name: &str, shape: &[usize]) -> Result<WeightView<'_>> {
+        match &*self.source {
+            Source::Checkpoint(checkpoint) => checkpoint.view(name, shape),
+            Source::Random(pool) => Ok(pool.view(name, as_matrix(shape))),
+        }
     }
 
     pub(super) fn matrix(&self, name: &str, shape: [usize; 2]) -> Result<WeightView<'_>> {
-        match &*self.source {
-            Source::Checkpoint(checkpoint) => checkpoint.view(name, &shape),
-            Source::Random(pool) => Ok(pool.view(name, shape)),
-        }
+        self.tensor(name, &shape)
     }
 
     pub(super) fn bias(&self, name: &str, len: usize) -> Result<Vec<f32>> {
-        match &*self.source {
-            Source::Checkpoint(checkpoint) => Ok(checkpoint.view(name, &[len])?.to_f32()),
-            Source::Random(pool) => Ok(pool.view(name, [1, len]).to_f32()),
-        }
+        Ok(self.tensor(name, &[len])?.to_f32())
     }
 
     pub(super) fn norm(&self, name: &str, len: usize) -> Result<Vec<f32>> {
@@ -101,19 +104,24 @@ impl Weights {
     }
 }
 
+fn table_name(config: &ModelConfig) -> String {
+    format!("{}.embed_tokens.weight", config.root())
+}
+
 /// As in transformers, either tensor of a tied pair stands for both, and two that differ stay apart.
-fn find_table_and_head(checkpoint: &Checkpoint, config: &ModelConfig) -> Result<(&'static str, Option<&'static str>)> {
+fn find_table_and_head(checkpoint: &Checkpoint, config: &ModelConfig) -> Result<(String, Option<&'static str>)> {
+    let name = table_name(config);
     if !config.tied_embeddings {
-        return Ok((EMBEDDINGS, Some(HEAD)));
+        return Ok((name, Some(HEAD)));
     }
     if !checkpoint.contains(HEAD) {
-        return Ok((EMBEDDINGS, None));
+        return Ok((name, None));
     }
-    if !checkpoint.contains(EMBEDDINGS) {
-        return Ok((HEAD, None));
+    if !checkpoint.contains(&name) {
+        return Ok((HEAD.into(), None));
     }
     let shape = [config.vocab, config.hidden];
-    let (table, head) = (checkpoint.view(EMBEDDINGS, &shape)?, checkpoint.view(HEAD, &shape)?);
+    let (table, head) = (checkpoint.view(&name, &shape)?, checkpoint.view(HEAD, &shape)?);
     let same = table.dtype() == head.dtype() && (0..config.vocab).all(|row| table.row(row) == head.row(row));
-    Ok((EMBEDDINGS, (!same).then_some(HEAD)))
+    Ok((name, (!same).then_some(HEAD)))
 }

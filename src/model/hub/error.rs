@@ -11,7 +11,7 @@ use crate::model::ModelError;
 pub enum HubError {
     #[error("there is no folder {0:?}; check the path, or give a hub id such as `owner/name`")]
     NoFolder(PathBuf),
-    #[error("{0:?} is a file; give the folder that holds the model's config.json")]
+    #[error("{0:?} is a file; give the folder that holds it")]
     NotAFolder(PathBuf),
     #[error("{0} is neither a folder nor a model on the hub; check the spelling, or set HF_TOKEN if it is private")]
     UnknownModel(String),
@@ -24,7 +24,7 @@ pub enum HubError {
     #[error("{model} has no {file} on the hub; use a complete copy of it in transformers' format")]
     MissingFile { model: String, file: String },
     #[error(transparent)]
-    BadIndex(#[from] ModelError),
+    BadFile(#[from] ModelError),
     #[error("{model} is neither a folder nor complete in {cache}, and HF_HUB_OFFLINE is set; unset it to download")]
     Offline { model: String, cache: PathBuf },
     #[error(

@@ -198,7 +198,7 @@ fn an_index_cannot_name_files_outside_the_folder() {
         let setup = Setup::new();
         setup.set_index(name);
         setup.hub.state().files.insert(name.into(), vec![1]);
-        assert!(matches!(setup.get(MODEL, &[]), Err(HubError::BadIndex(_) | HubError::NoSafetensors(_))), "{name}");
+        assert!(matches!(setup.get(MODEL, &[]), Err(HubError::BadFile(_) | HubError::NoSafetensors(_))), "{name}");
         assert!(!setup.sent().contains(&name.to_owned()));
     }
 }
@@ -243,4 +243,30 @@ fn variables_take_precedence_as_in_python() {
     let file = ("HF_TOKEN_PATH", path.to_str().unwrap());
     assert_eq!(setup.settings(&[file, ("HF_TOKEN", "")]).token.unwrap(), "from the file");
     assert_eq!(setup.settings(&[file, ("HF_TOKEN", "direct")]).token.unwrap(), "direct");
+}
+
+#[test]
+fn an_adapter_is_fetched_once_and_alone() {
+    let setup = Setup::new();
+    let get = || resolve_with::<HubError>(&setup.settings(&[]), MODEL, Files::Adapter, |_| Ok(()));
+    assert!(get().unwrap_err().to_string().contains("has no adapter_config.json"));
+    setup.hub.state().files.extend([OPTIONS_FILE, TENSORS_FILE].map(|name| (name.into(), name.into())));
+    let folder = get().unwrap();
+    let requests = setup.hub.state().requests;
+    assert_eq!((get().unwrap(), setup.hub.state().requests), (folder, requests));
+    assert_eq!(setup.sent(), [OPTIONS_FILE, TENSORS_FILE]);
+}
+
+#[test]
+fn an_image_processor_comes_with_the_config() {
+    let setup = Setup::new();
+    let files = [(CONFIG, r#"{"model_type": "idefics3"}"#), (PROCESSOR_FILES[1], "{}")];
+    setup.hub.state().files.extend(files.map(|(name, text)| (name.into(), text.into())));
+    let get = || resolve_with::<HubError>(&setup.settings(&[]), MODEL, Files::Config, |_| Ok(())).unwrap();
+    let processor = get().join(PROCESSOR_FILES[1]);
+    assert_eq!(setup.sent(), files.map(|(name, _)| name));
+    // As in a snapshot that another program filled.
+    fs::remove_file(&processor).unwrap();
+    get();
+    assert!(processor.exists());
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{assert_refused, in_repository, read};
 use crate::DType;
-use crate::model::{ModelConfig, Shard};
+use crate::model::{ModelConfig, Shard, Weights};
 
 fn shape(query_heads: usize, kv_heads: usize, mlp: usize, vocab: usize) -> ModelConfig {
     ModelConfig { query_heads, kv_heads, mlp, vocab, ..read(json!({})).unwrap() }
@@ -82,5 +82,23 @@ fn a_large_model_splits_in_the_largest_tiles() {
     let config = ModelConfig::from_folder(&in_repository("benchmarks/shapes/llama-3.1-8b")).unwrap();
     for shard in (1..=8).flat_map(|ranks| split(&config, ranks)) {
         assert_eq!((shard.mlp.len() % 128, shard.vocab.len() % 128), (0, 0));
+    }
+}
+
+#[test]
+fn the_heaviest_stage_is_as_light_as_whole_layers_allow() {
+    for name in ["qwen3-0.6b", "llama-3.2-1b", "llama-3.1-8b"] {
+        let config = ModelConfig::from_folder(&in_repository("benchmarks/shapes").join(name)).unwrap();
+        let (weights, whole) = (Weights::random(&config, DType::Bf16), Shard::new(&config, 0, 1).unwrap());
+        let bytes = |layers| Shard { layers, ..whole.clone() }.weight_bytes(&config, &weights, DType::Bf16).unwrap();
+        let stages = |count| Vec::from_iter((0..count).map(|at| whole.clone().in_stage(&config, at, count).unwrap()));
+        for count in 1..=config.layers {
+            assert_partition(&stages(count), |shard| &shard.layers, config.layers);
+        }
+        let best = (1..config.layers).map(|cut| bytes(0..cut).max(bytes(cut..config.layers))).min();
+        assert_eq!(stages(2).into_iter().map(|shard| bytes(shard.layers)).max(), best, "{name}");
+        let counts = Vec::from_iter(stages(4).iter().map(|shard| shard.layers.len()));
+        assert!(counts[0].max(counts[3]) < counts[1].min(counts[2]), "the table and the head count: {counts:?}");
+        assert_refused(whole.in_stage(&config, 0, 33), &["layers over 33 ranks"]);
     }
 }

@@ -5,20 +5,14 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use tempfile::TempDir;
 
-use super::{assert_refused, in_repository};
+use super::{assert_refused, copy_of_folder, in_repository};
 use crate::DType;
 use crate::model::{ModelConfig, ModelError, Shard, Weights};
 
 const SINGLE: &str = "model.safetensors";
 
-/// A copy of a fixture, to damage.
 fn copy_of(name: &str) -> TempDir {
-    let copy = tempfile::tempdir().unwrap();
-    for file in fs::read_dir(in_repository("tests/fixtures/models").join(name)).unwrap() {
-        let file = file.unwrap();
-        fs::write(copy.path().join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
-    }
-    copy
+    copy_of_folder(&in_repository("tests/fixtures/models").join(name))
 }
 
 /// A copy of a single-file fixture, after `change` has edited its tensors.
