@@ -1,5 +1,8 @@
 //! A whole decoder on the CPU backend, against itself under other schedules and kernels.
 
+mod deltas;
+mod steps;
+
 use std::thread;
 
 use serde_json::json;
@@ -34,33 +37,28 @@ struct Rank {
 
 impl Rank {
     fn new(comm: HostComm, set: KernelSet, dtype: DType, threads: usize) -> Self {
-        let config = config();
-        let shard = Shard::new(&config, comm.rank(), comm.n_ranks()).unwrap();
+        Self::in_groups(Groups::tensor_only(comm), set, dtype, threads)
+    }
+
+    fn in_groups(groups: Groups, set: KernelSet, dtype: DType, threads: usize) -> Self {
+        let (config, Groups { tensor, pipeline, .. }) = (config(), &groups);
+        let shard = Shard::new(&config, tensor.rank(), tensor.n_ranks()).unwrap();
+        let shard = shard.in_stage(&config, pipeline.rank(), pipeline.n_ranks()).unwrap();
         let geometry = shard.geometry(&config, dtype);
-        let mut backend =
-            CpuBackend::with_kernels(geometry, LIMITS, Groups::tensor_only(comm), Some(threads), set).unwrap();
+        let mut backend = CpuBackend::with_kernels(geometry, LIMITS, groups, Some(threads), set).unwrap();
         let decoder = Decoder::load(&mut backend, &config, &Weights::random(&config, DType::Bf16), &shard).unwrap();
         backend.allocate_pages(LIMITS.max_seqs * PAGES_EACH as usize).unwrap();
         Self { backend, decoder }
     }
 
+    fn run(&mut self, step: &Step) -> Outcome {
+        self.backend.submit(step, &|backend| self.decoder.forward(backend)).unwrap();
+        self.backend.collect().unwrap()
+    }
+
     /// Runs a step that admits the feeds that start at 0. Returns the last sampled row's logits and token.
     fn step(&mut self, feeds: Vec<Feed>) -> Option<(Vec<f32>, Token)> {
-        let mut step = Step { feeds, ..Step::default() };
-        for slot in step.feeds.iter().filter(|feed| feed.start == 0).map(|feed| feed.slot) {
-            let params = SamplingParams { temperature: 0.0, ..SamplingParams::default() };
-            step.admitted.push(Admission {
-                slot,
-                sampling: SequenceSampling { params, stop_tokens: vec![], prompt_len: 0, history: vec![] },
-                adapter: None,
-            });
-            let page = |index| Page(index * LIMITS.max_seqs as u32 + slot.0);
-            step.pages.extend((0..PAGES_EACH).map(|index| PageGrant { slot, index, page: page(index) }));
-        }
-        self.backend.submit(&step, &|backend| self.decoder.forward(backend)).unwrap();
-        let Sampled::Token(token, _) = self.backend.collect().unwrap().sampled.pop()? else {
-            panic!("sampling failed")
-        };
+        let Sampled::Token(token, _) = self.run(&admitting(feeds)).sampled.pop()? else { panic!("sampling failed") };
         Some((self.backend.logits.rchunks(self.backend.geometry.vocab.len()).next()?.to_vec(), token))
     }
 
@@ -82,8 +80,25 @@ impl Rank {
     }
 }
 
+/// A step that admits the feeds that start at 0, as greedy sequences with log-probabilities.
+fn admitting(feeds: Vec<Feed>) -> Step {
+    let mut step = Step { feeds, ..Step::default() };
+    for slot in step.feeds.iter().filter(|feed| feed.start == 0).map(|feed| feed.slot) {
+        let params = SamplingParams { temperature: 0.0, logprobs: Some(1), ..SamplingParams::default() };
+        let sampling = SequenceSampling { params, stop_tokens: vec![], prompt_len: 0, history: vec![] };
+        step.admitted.push(Admission { slot, sampling, adapter: None });
+        let page = |index| Page(index * LIMITS.max_seqs as u32 + slot.0);
+        step.pages.extend((0..PAGES_EACH).map(|index| PageGrant { slot, index, page: page(index) }));
+    }
+    step
+}
+
+fn token_at(position: usize) -> Token {
+    Token((position * position * 7 + 3) as u32 % 401)
+}
+
 fn prompt(slot: u32, start: usize, len: usize, sample: bool) -> Feed {
-    let tokens = (start..start + len).map(|position| Token((position * position * 7 + 3) as u32 % 401)).collect();
+    let tokens = (start..start + len).map(token_at).collect();
     Feed::new(Slot(slot), start as u32, Input::Given(tokens), if sample { Sample::Next } else { Sample::Nothing })
 }
 
