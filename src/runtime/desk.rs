@@ -1,17 +1,18 @@
 //! A leader's dealings with callers: requests and kills come in, tokens and metrics go out.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::answer::Answer;
 use super::front::{Front, Job};
+use super::images::Pictures;
 use super::replica::Replica;
 use super::{RequestError, RuntimeError, SpecDecodeDraftingConfig};
 use crate::gateway::{Kill, Popped, RequestQueue, lock};
 use crate::sampling::Sampled;
-use crate::scheduler::{Progress, Scheduler};
+use crate::scheduler::{Progress, Scheduler, Sequence};
 use crate::{RequestId, SessionId};
 
 /// How often an idle leader looks for a failed rank.
@@ -22,11 +23,13 @@ pub(super) struct Desk {
     front: Arc<Front>,
     replica: usize,
     open: HashMap<RequestId, (Answer, Option<SessionId>)>,
+    /// Open requests whose images wait for the encoder.
+    unencoded: VecDeque<(Sequence, Pictures)>,
 }
 
 impl Desk {
     pub fn new(front: Arc<Front>, replica: usize) -> Self {
-        Self { front, replica, open: HashMap::new() }
+        Self { front, replica, open: HashMap::new(), unencoded: VecDeque::new() }
     }
 
     pub fn drafting(&self) -> Option<SpecDecodeDraftingConfig> {
@@ -38,8 +41,8 @@ impl Desk {
         let terms = replica.terms();
         loop {
             // What cannot start soon stays in the queue, where it counts against the bound.
-            let room = terms.limits.max_seqs.saturating_sub(scheduler.waiting());
-            let Popped { kills, cancelled, requests, closed } = if scheduler.is_idle() {
+            let room = terms.limits.max_seqs.saturating_sub(scheduler.waiting() + self.unencoded.len());
+            let Popped { kills, cancelled, requests, closed } = if scheduler.is_idle() && self.unencoded.is_empty() {
                 self.report(scheduler, None);
                 self.front
                     .gateway
@@ -59,10 +62,14 @@ impl Desk {
             if self.front.boards[self.replica].wants_warm_up.swap(false, Ordering::Acquire) {
                 replica.warm_up()?;
             }
-            for Job { sequence, answer } in requests {
+            for Job { sequence, answer, pictures } in requests {
                 self.open.insert(sequence.id, (answer, sequence.reuse.session.clone()));
-                scheduler.add(sequence);
+                match pictures {
+                    Some(pictures) => self.unencoded.push_back((sequence, pictures)),
+                    None => scheduler.add(sequence),
+                }
             }
+            self.encode_next(scheduler, replica)?;
             if !scheduler.is_idle() {
                 self.report(scheduler, Some(Instant::now()));
                 return Ok(true);
@@ -93,6 +100,16 @@ impl Desk {
         }
     }
 
+    /// Encodes one request's images, so that steps go on between those of many.
+    fn encode_next(&mut self, scheduler: &mut Scheduler, replica: &mut dyn Replica) -> Result<(), RuntimeError> {
+        let Some((mut sequence, pictures)) = self.unencoded.pop_front() else { return Ok(()) };
+        self.report(scheduler, Some(Instant::now()));
+        pictures.attach(&mut sequence, |pixels| replica.encode(pixels))?;
+        self.open.entry(sequence.id).and_modify(|(answer, _)| answer.set_input(&sequence.tokens));
+        scheduler.add(sequence);
+        Ok(())
+    }
+
     fn kill(&mut self, scheduler: &mut Scheduler, kill: Kill) {
         let mut cancel = |id, (answer, _): (Answer, _)| {
             scheduler.remove(id);
@@ -106,10 +123,13 @@ impl Desk {
                 scheduler.end_session(&session);
             }
         }
+        self.unencoded.retain(|(sequence, _)| self.open.contains_key(&sequence.id));
     }
 
     fn report(&self, scheduler: &Scheduler, working_since: Option<Instant>) {
-        *lock(&self.front.boards[self.replica].report) = (scheduler.metrics(), working_since);
+        let mut metrics = scheduler.metrics();
+        metrics.requests.waiting += self.unencoded.len() as u64;
+        *lock(&self.front.boards[self.replica].report) = (metrics, working_since);
     }
 
     fn queue(&self) -> &RequestQueue<Job> {

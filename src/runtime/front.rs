@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::answer::Answer;
+use super::images::Pictures;
 use super::{Metrics, RuntimeConfig, SpecDecodeDraftingConfig};
 use crate::gateway::{Gateway, Queued, lock};
 use crate::scheduler::Sequence;
@@ -14,6 +15,8 @@ use crate::{RequestId, SessionId};
 pub(super) struct Job {
     pub sequence: Sequence,
     pub answer: Answer,
+    /// What the sequence still lacks.
+    pub pictures: Option<Pictures>,
 }
 
 impl Queued for Job {

@@ -5,8 +5,10 @@ use std::time::Instant;
 
 use super::answer::Answer;
 use super::front::Job;
+use super::images::ImageStore;
 use super::{Prompt, Request, RequestError};
 use crate::model::ModelConfig;
+use crate::model::vision::{Image, ImageError};
 use crate::scheduler::{Reuse, Sequence};
 use crate::text::{Chat, Detokenizer, Grammar, Grammars, Tokenizer};
 use crate::{Adapter, Token};
@@ -15,6 +17,8 @@ use crate::{Adapter, Token};
 const MOST_STOPS: usize = 256;
 /// The most bytes in a session's id or a cache salt, both of which outlive their request.
 const MOST_NAME_BYTES: usize = 1024;
+/// No prompt that fits averages more bytes a token, so a longer one is refused without being tokenized.
+const MOST_TOKEN_BYTES: usize = 256;
 
 /// Turns requests into sequences that cannot harm a step.
 pub(super) struct Intake {
@@ -22,13 +26,20 @@ pub(super) struct Intake {
     /// Absent for a model with random weights.
     text: Option<(Arc<Tokenizer>, Grammars)>,
     adapters: Vec<String>,
+    images: Arc<ImageStore>,
     max_len: usize,
 }
 
 impl Intake {
-    pub fn new(model: &ModelConfig, tokenizer: Option<Arc<Tokenizer>>, adapters: Vec<String>, max_len: usize) -> Self {
+    pub fn new(
+        model: &ModelConfig,
+        tokenizer: Option<Arc<Tokenizer>>,
+        adapters: Vec<String>,
+        images: Arc<ImageStore>,
+        max_len: usize,
+    ) -> Self {
         let text = tokenizer.map(|tokenizer| (tokenizer.clone(), Grammars::new(tokenizer, model.vocab)));
-        Self { model: model.clone(), text, adapters, max_len }
+        Self { model: model.clone(), text, adapters, images, max_len }
     }
 
     pub fn tokenizer(&self) -> Option<&Arc<Tokenizer>> {
@@ -39,18 +50,46 @@ impl Intake {
         self.text.as_ref().ok_or_else(|| invalid("a model with random weights takes prompts as token ids only"))
     }
 
-    pub fn tokenize(&self, prompt: &Prompt) -> Result<Vec<Token>, RequestError> {
-        match prompt {
-            Prompt::Tokens(tokens) => Ok(tokens.clone()),
-            Prompt::Text(text) => Ok(self.text()?.0.encode(text)?),
-            Prompt::Chat(chat) => Ok(self.text()?.0.encode_chat(chat)?),
-        }
+    /// The tokens that the model sees for a prompt, before pruning.
+    pub fn tokenize(&self, prompt: &Prompt, images: &[Arc<[u8]>]) -> Result<Vec<Token>, RequestError> {
+        Ok(self.read(prompt, images, usize::MAX)?.0)
+    }
+
+    /// A prompt's tokens, and what its images' headers say.
+    fn read(
+        &self,
+        prompt: &Prompt,
+        images: &[Arc<[u8]>],
+        most_bytes: usize,
+    ) -> Result<(Vec<Token>, Vec<Image>), RequestError> {
+        let images = match &self.model.vision {
+            Some(vision) => vision.inspect(images)?,
+            None if images.is_empty() => Vec::new(),
+            None => return Err(invalid("this model takes only text; use a vision-language model for images")),
+        };
+        let expand = |text: String| match &self.model.vision {
+            _ if text.len() > most_bytes => Err(invalid(format!(
+                "the prompt has {} bytes, far more than the {} tokens that a sequence may have; shorten the prompt",
+                text.len(),
+                self.max_len
+            ))),
+            Some(vision) => Ok(vision.expand(&text, &images)?),
+            None => Ok(text),
+        };
+        let tokens = match prompt {
+            Prompt::Tokens(tokens) => tokens.clone(),
+            Prompt::Text(text) => self.text()?.0.encode(&expand(text.clone())?)?,
+            Prompt::Chat(chat) => self.text()?.0.encode_bare(&expand(self.text()?.0.render_chat(chat)?)?)?,
+        };
+        Ok((tokens, images))
     }
 
     pub fn accept(&self, request: Request) -> Result<Job, RequestError> {
         let submitted = Instant::now();
-        let tokens = self.tokenize(&request.prompt)?;
+        let (tokens, images) =
+            self.read(&request.prompt, &request.images, self.max_len.saturating_mul(MOST_TOKEN_BYTES))?;
         self.check(&request, &tokens)?;
+        let adapter = request.adapter.as_ref().map(|name| self.adapter(name)).transpose()?;
         let mut stop_tokens = request.stop_token_ids.clone();
         stop_tokens.extend(self.model.generation.end_tokens.iter().filter(|_| !request.ignore_eos));
         let mut params = request.sampling.clone().resolve(&self.model.generation);
@@ -76,11 +115,14 @@ impl Intake {
         let pinned =
             if request.save_system_prompt_kv_cache { self.system_prefix(&request.prompt, &tokens)? } else { 0 };
         let max_len = tokens.len().saturating_add(request.max_tokens.unwrap_or(usize::MAX).max(1)).min(self.max_len);
+        let vision = self.model.vision.as_ref().filter(|_| !images.is_empty());
+        let salt = request.cache_salt.as_deref();
+        let pictures = vision.map(|vision| self.images.prepare(vision, &images, &tokens, salt)).transpose()?;
         let mut observed = request.hidden_states;
         observed.sort_unstable();
         observed.dedup();
         let sequence = Sequence {
-            adapter: request.adapter.map(|name| self.adapter(&name)).transpose()?,
+            adapter,
             reuse: Reuse {
                 salt: request.cache_salt,
                 bypass: request.bypass_cache,
@@ -93,7 +135,7 @@ impl Intake {
             constraint,
             ..Sequence::new(tokens, max_len, stop_tokens, params)
         };
-        Ok(Job { sequence, answer })
+        Ok(Job { sequence, answer, pictures })
     }
 
     fn adapter(&self, name: &str) -> Result<Adapter, RequestError> {
@@ -107,7 +149,7 @@ impl Intake {
         // Templates may refuse system messages alone, so another question follows them.
         let system = chat.messages.iter().take_while(|message| message["role"] == "system").cloned();
         let messages = system.chain(Chat::from_prompt(None, "\u{2400}").messages).collect();
-        let other = self.tokenize(&Prompt::Chat(Chat { messages, ..chat.clone() }))?;
+        let other = self.text()?.0.encode_chat(&Chat { messages, ..chat.clone() })?;
         Ok(tokens.iter().zip(&other).take_while(|(own, other)| own == other).count())
     }
 
@@ -122,6 +164,8 @@ impl Intake {
             format!("the prompt has token id {}, but the model's ids end at {}", token.0, vocab - 1)
         } else if request.max_tokens == Some(0) && !request.prompt_logprobs {
             "max_tokens must be at least 1".into()
+        } else if request.prompt_logprobs && !request.images.is_empty() {
+            "a prompt with images has no log-probabilities".into()
         } else if request.stop.len() > MOST_STOPS {
             format!("a request can have at most {MOST_STOPS} stop strings, not {}", request.stop.len())
         } else if let Some(point) = request.hidden_states.iter().find(|&&point| point as usize > layers) {
@@ -132,6 +176,12 @@ impl Intake {
             return Ok(());
         };
         Err(invalid(problem))
+    }
+}
+
+impl From<ImageError> for RequestError {
+    fn from(error: ImageError) -> Self {
+        invalid(error.to_string())
     }
 }
 

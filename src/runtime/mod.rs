@@ -18,6 +18,7 @@ mod coordinator;
 mod desk;
 mod error;
 mod front;
+mod images;
 mod intake;
 mod leader;
 mod openai;
@@ -29,7 +30,7 @@ mod request;
 mod request_file;
 mod stream;
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,11 +40,12 @@ pub use self::config::*;
 use self::coordinator::RuntimeCoordinator;
 pub use self::error::{RequestError, RuntimeError};
 use self::front::Job;
+use self::images::ImageStore;
 use self::intake::Intake;
 pub(crate) use self::openai::Fields;
 pub use self::options::{ContextCacheConfig, VisualPrunerConfig};
 pub use self::request::{Prompt, Request, SamplingOptions};
-pub use self::request_file::{RequestFile, RequestLine};
+pub use self::request_file::*;
 pub use self::stream::ResponseStream;
 use crate::backend::Limits;
 use crate::gateway::{QueueError, Route};
@@ -53,6 +55,7 @@ pub use crate::scheduler::{
     RequestMetrics, SpecDecodeDraftingConfig, SpeculationMetrics,
 };
 use crate::text::Tokenizer;
+use crate::{DType, Token};
 pub use crate::{RequestId, SessionId};
 
 /// A loaded model. Threads may share it, and their requests are batched together.
@@ -61,8 +64,8 @@ pub use crate::{RequestId, SessionId};
 /// the requests; the others go straight to [`shutdown`](Self::shutdown), which serves until rank 0 shuts down.
 pub struct LlmInferenceRuntime {
     coordinator: RuntimeCoordinator,
-    model: ModelConfig,
-    folder: PathBuf,
+    artifacts: Arc<ModelArtifacts>,
+    images: Arc<ImageStore>,
     adapters: Vec<String>,
     /// Present in the process that owns rank 0.
     intake: Option<Intake>,
@@ -79,6 +82,8 @@ impl LlmInferenceRuntime {
     pub fn new(artifacts: Arc<ModelArtifacts>, config: RuntimeConfig) -> Result<Self, RuntimeError> {
         config.drafting.iter().try_for_each(SpecDecodeDraftingConfig::check).map_err(RuntimeError::Config)?;
         let adapters: Vec<_> = config.lora.keys().cloned().collect();
+        let (cache_bytes, pruner) = (config.context_cache.encoder_cache_bytes, config.visual_pruner.checked()?);
+        let images = Arc::new(ImageStore::new(artifacts.clone(), cache_bytes, pruner));
         let starting = RuntimeCoordinator::start(&artifacts, config)?;
         // The tokenizer loads while the ranks do.
         let tokenizer = starting.owns_global_rank(0).then(|| artifacts.load_tokenizer());
@@ -86,8 +91,8 @@ impl LlmInferenceRuntime {
         let max_len = coordinator.limits().max_len;
         let intake = tokenizer
             .transpose()?
-            .map(|tokenizer| Intake::new(artifacts.config(), tokenizer, adapters.clone(), max_len));
-        Ok(Self { coordinator, model: artifacts.config().clone(), folder: artifacts.folder().into(), adapters, intake })
+            .map(|tokenizer| Intake::new(artifacts.config(), tokenizer, adapters.clone(), images.clone(), max_len));
+        Ok(Self { coordinator, artifacts, images, adapters, intake })
     }
 
     /// Whether this process runs that rank.
@@ -97,12 +102,12 @@ impl LlmInferenceRuntime {
 
     /// The model's shape and defaults.
     pub fn model_config(&self) -> &ModelConfig {
-        &self.model
+        self.artifacts.config()
     }
 
     /// Tells this checkpoint from others, wherever its files are. See [`fingerprint`](crate::model::fingerprint).
     pub fn model_fingerprint(&self) -> Result<String, RuntimeError> {
-        Ok(crate::model::fingerprint(&self.folder)?)
+        Ok(crate::model::fingerprint(self.artifacts.folder())?)
     }
 
     /// The kind of device that the ranks run on.
@@ -139,7 +144,8 @@ impl LlmInferenceRuntime {
         let mut job = self.intake()?.accept(request)?;
         let (sequence, reuse) = (&job.sequence, &job.sequence.reuse);
         let cacheable = if reuse.bypass { &[] } else { &sequence.tokens[..] };
-        let route = Route::new(cacheable, (sequence.adapter, &reuse.salt), reuse.session.clone()).to(replica);
+        let images = job.pictures.as_ref().map(images::Pictures::keys);
+        let route = Route::new(cacheable, (sequence.adapter, &reuse.salt, images), reuse.session.clone()).to(replica);
         let queued = self.coordinator.front().gateway.submit(&route, |lease| {
             job.answer.connect(sink, lease);
             job
@@ -187,6 +193,16 @@ impl LlmInferenceRuntime {
         &self.adapters
     }
 
+    /// Tells each adapter, by name, from others.
+    pub fn adapter_fingerprints(&self) -> Result<BTreeMap<String, String>, RuntimeError> {
+        Ok(self.coordinator.adapters().fingerprints()?)
+    }
+
+    /// How the model is divided among the ranks.
+    pub fn parallel_plan(&self) -> &ParallelPlan {
+        self.coordinator.plan()
+    }
+
     /// Whether a second model makes drafts.
     pub fn has_draft_model(&self) -> bool {
         matches!(
@@ -206,7 +222,7 @@ impl LlmInferenceRuntime {
 
     /// The work done so far, and the state of the queues and the cache.
     pub fn metrics(&self) -> Metrics {
-        self.coordinator.front().metrics()
+        Metrics { multimodal: self.images.metrics(), ..self.coordinator.front().metrics() }
     }
 
     /// The longest that a replica with work to do has now gone without finishing a step.
@@ -221,7 +237,22 @@ impl LlmInferenceRuntime {
 
     /// The number of tokens that the model would see for a prompt.
     pub fn count_prompt_tokens(&self, prompt: &Prompt) -> Result<usize, RequestError> {
-        Ok(self.intake()?.tokenize(prompt)?.len())
+        Ok(self.intake()?.tokenize(prompt, &[])?.len())
+    }
+
+    /// The tokens that the model would see for a request's prompt and images, before any pruning.
+    pub fn prompt_token_ids(&self, request: &Request) -> Result<Vec<Token>, RequestError> {
+        self.intake()?.tokenize(&request.prompt, &request.images)
+    }
+
+    /// Changes how the images of later requests are pruned.
+    pub fn set_visual_pruner_config(&self, pruner: VisualPrunerConfig) -> Result<(), RuntimeError> {
+        pruner.checked().map(|pruner| self.images.set_pruner(pruner))
+    }
+
+    /// The whole table of input embeddings, whatever the sharding: a row of the hidden size for each token.
+    pub fn embedding_table(&self) -> Result<Vec<f32>, RuntimeError> {
+        Ok(self.artifacts.weights(DType::F32).embedding_table(self.model_config())?.to_f32())
     }
 
     /// Captures the decode graph of every batch size before later requests run, rather than each on first use.

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use super::RuntimeError;
+
 /// How the work of earlier requests is reused.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ContextCacheConfig {
@@ -35,4 +37,11 @@ impl Default for ContextCacheConfig {
 pub struct VisualPrunerConfig {
     /// The share of each image's tokens to drop, from 0 (off) to below 1.
     pub ratio: f64,
+}
+
+impl VisualPrunerConfig {
+    pub(super) fn checked(self) -> Result<Self, RuntimeError> {
+        let problem = || format!("the share of image tokens to prune must be from 0 to below 1, not {}", self.ratio);
+        (0.0..1.0).contains(&self.ratio).then_some(self).ok_or_else(|| RuntimeError::Config(problem()))
+    }
 }

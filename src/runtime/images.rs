@@ -1,0 +1,203 @@
+//! A request's images on their way into its sequence: decoded on the caller's thread, then encoded by the ranks and
+//! pruned on the leader's.
+
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use hashlink::LruCache;
+use sha2::{Digest, Sha256};
+
+use super::{ModelArtifacts, MultimodalMetrics, RequestError, RuntimeError, VisualPrunerConfig};
+use crate::gateway::lock;
+use crate::model::vision::{self, Image, VisionConfig};
+use crate::scheduler::{Media, Sequence};
+use crate::{DType, Token};
+
+/// Callers wait to decode more while this many bytes of pixels wait for the encoder.
+const MOST_WAITING_BYTES: usize = 512 << 20;
+
+type Key = [u8; 32];
+
+/// What all replicas share of their work on images.
+pub(super) struct ImageStore {
+    artifacts: Arc<ModelArtifacts>,
+    cache: Mutex<EncoderCache>,
+    backlog: Arc<Backlog>,
+    pruner: Mutex<VisualPrunerConfig>,
+    metrics: Mutex<MultimodalMetrics>,
+}
+
+/// The images of one request.
+pub(super) struct Pictures {
+    store: Arc<ImageStore>,
+    each: Vec<Picture>,
+    prune_ratio: f64,
+    _room: Room,
+}
+
+struct Picture {
+    key: Key,
+    /// The places of its tokens in the prompt.
+    places: Vec<u32>,
+    content: Content,
+}
+
+enum Content {
+    Pixels(Vec<u8>),
+    Embeddings(Arc<[f32]>),
+}
+
+impl Pictures {
+    pub fn keys(&self) -> Vec<Key> {
+        self.each.iter().map(|picture| picture.key).collect()
+    }
+
+    /// Gives a sequence its images' embeddings, and drops the tokens that are pruned.
+    pub fn attach(
+        self,
+        sequence: &mut Sequence,
+        mut encode: impl FnMut(&[u8]) -> Result<Vec<f32>, RuntimeError>,
+    ) -> Result<(), RuntimeError> {
+        let Self { store, each, prune_ratio, _room } = self;
+        let (model, mut counts) = (store.artifacts.config(), MultimodalMetrics::default());
+        // For each place, the image and the row of it that stand there.
+        let mut sources = vec![None; sequence.tokens.len()];
+        for (image, picture) in each.iter().enumerate() {
+            picture.places.iter().zip(0u32..).for_each(|(&place, row)| sources[place as usize] = Some((image, row)));
+        }
+        let text = sequence.tokens.iter().zip(&sources).filter(|(_, source)| source.is_none()).map(|(token, _)| *token);
+        let text = match prune_ratio > 0.0 {
+            true => store.artifacts.weights(DType::F32).embeddings(model, &text.collect::<Vec<_>>())?,
+            false => Vec::new(),
+        };
+
+        let (mut embeddings, mut is_kept) = (Vec::new(), vec![true; sources.len()]);
+        for Picture { key, places, content } in &each {
+            let rows = match (content, store.cached(key)) {
+                (Content::Embeddings(rows), _) => rows.clone(),
+                // An earlier request has brought the same image since.
+                (_, Some(rows)) => rows,
+                (Content::Pixels(pixels), None) => {
+                    counts.encoded_images += 1;
+                    let rows: Arc<[f32]> = encode(pixels)?.into();
+                    lock(&store.cache).insert(*key, rows.clone());
+                    rows
+                }
+            };
+            if prune_ratio > 0.0 {
+                places.iter().for_each(|&place| is_kept[place as usize] = false);
+                let kept = vision::prune(&rows, &text, model.hidden, prune_ratio);
+                kept.iter().for_each(|&row| is_kept[places[row as usize] as usize] = true);
+            }
+            embeddings.push(rows);
+            counts.images += 1;
+            counts.image_tokens += places.len() as u64;
+        }
+
+        let kept: Vec<u32> = (0..).zip(&is_kept).filter(|(_, is_kept)| **is_kept).map(|(place, _)| place).collect();
+        let sources: Vec<_> = kept.iter().map(|&place| sources[place as usize]).collect();
+        let mut start = 0;
+        for run in sources.chunk_by(|a, b| a.map(|(image, _)| image) == b.map(|(image, _)| image)) {
+            if let Some((image, _)) = run[0] {
+                let rows: Vec<u32> = run.iter().flatten().map(|(_, row)| *row).collect();
+                let values = rows.iter().map(|&row| &embeddings[image][row as usize * model.hidden..][..model.hidden]);
+                let key = Sha256::new_with_prefix(each[image].key).chain_update(bytemuck::cast_slice(&rows)).finalize();
+                let values = values.collect::<Vec<_>>().concat().into();
+                sequence.media.push(Media { places: start..start + run.len(), values, key: key.into() });
+            }
+            start += run.len();
+        }
+        let pruned = is_kept.len() - kept.len();
+        if pruned > 0 {
+            sequence.tokens = kept.iter().map(|&place| sequence.tokens[place as usize]).collect();
+            sequence.reuse.pinned = kept.partition_point(|&place| (place as usize) < sequence.reuse.pinned);
+            (sequence.prompt_len, sequence.max_len, sequence.positions) = (kept.len(), sequence.max_len - pruned, kept);
+        }
+        *lock(&store.metrics) += MultimodalMetrics { pruned_tokens: pruned as u64, ..counts };
+        Ok(())
+    }
+}
+
+impl ImageStore {
+    pub fn new(artifacts: Arc<ModelArtifacts>, cache_bytes: usize, pruner: VisualPrunerConfig) -> Self {
+        let cache = Mutex::new(EncoderCache { entries: LruCache::new_unbounded(), bytes: 0, budget: cache_bytes });
+        Self { artifacts, cache, backlog: Arc::default(), pruner: Mutex::new(pruner), metrics: Mutex::default() }
+    }
+
+    pub fn set_pruner(&self, pruner: VisualPrunerConfig) {
+        *lock(&self.pruner) = pruner;
+    }
+
+    pub fn metrics(&self) -> MultimodalMetrics {
+        *lock(&self.metrics)
+    }
+
+    /// Decodes those of a prompt's images that the cache lacks. Only requests of one `salt` share embeddings.
+    pub fn prepare(
+        self: &Arc<Self>,
+        vision: &VisionConfig,
+        images: &[Image],
+        prompt: &[Token],
+        salt: Option<&str>,
+    ) -> Result<Pictures, RequestError> {
+        let places = vision.places(prompt, images)?;
+        let room = self.backlog.reserve(images.iter().map(|image| image.tiles() * vision.tile_bytes()).sum());
+        let each = images.iter().zip(places).map(|(image, places)| {
+            let key = Sha256::new_with_prefix(image.digest()).chain_update(salt.unwrap_or_default()).finalize().into();
+            let content = match self.cached(&key) {
+                Some(embeddings) => Content::Embeddings(embeddings),
+                None => Content::Pixels(vision.pixels(image)?),
+            };
+            Ok(Picture { key, places, content })
+        });
+        let each = each.collect::<Result<_, RequestError>>()?;
+        Ok(Pictures { store: self.clone(), each, prune_ratio: lock(&self.pruner).ratio, _room: room })
+    }
+
+    fn cached(&self, key: &Key) -> Option<Arc<[f32]>> {
+        lock(&self.cache).entries.get(key).cloned()
+    }
+}
+
+/// Embeddings by their image's content. The least recently used go first.
+struct EncoderCache {
+    entries: LruCache<Key, Arc<[f32]>>,
+    bytes: usize,
+    budget: usize,
+}
+
+impl EncoderCache {
+    fn insert(&mut self, key: Key, rows: Arc<[f32]>) {
+        self.bytes += size_of_val(&*rows);
+        self.bytes -= self.entries.insert(key, rows).map_or(0, |replaced| size_of_val(&*replaced));
+        while self.bytes > self.budget
+            && let Some((_, oldest)) = self.entries.remove_lru()
+        {
+            self.bytes -= size_of_val(&*oldest);
+        }
+    }
+}
+
+/// The bytes of pixels that wait for the encoder.
+#[derive(Default)]
+struct Backlog {
+    bytes: Mutex<usize>,
+    shrunk: Condvar,
+}
+
+/// One request's part of the backlog.
+struct Room(Arc<Backlog>, usize);
+
+impl Backlog {
+    fn reserve(self: &Arc<Self>, bytes: usize) -> Room {
+        let waited = self.shrunk.wait_while(lock(&self.bytes), |waiting| *waiting >= MOST_WAITING_BYTES);
+        *waited.unwrap_or_else(PoisonError::into_inner) += bytes;
+        Room(self.clone(), bytes)
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        *lock(&self.0.bytes) -= self.1;
+        self.0.shrunk.notify_all();
+    }
+}
