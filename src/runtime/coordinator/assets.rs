@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::DType;
-use crate::model::{Adapters, fingerprint};
+use crate::model::{Adapters, checkpoint_fingerprint};
 use crate::runtime::{DraftSource, ModelArtifacts, ModelSource, RuntimeConfig, RuntimeError};
 
 /// Embedding tables are padded, and fine-tunes add a few tokens. Sizes further apart are not one vocabulary.
@@ -50,7 +50,7 @@ fn identity(model: &ModelArtifacts) -> Result<String, RuntimeError> {
         let config = model.config();
         return Ok(format!("{} random layers of width {}", config.layers, config.hidden));
     }
-    Ok(format!("{:.16}", fingerprint(model.folder())?))
+    Ok(format!("{:.16}", checkpoint_fingerprint(model.folder())?))
 }
 
 fn open_draft(name: &str, target: &ModelArtifacts) -> Result<ModelArtifacts, RuntimeError> {
