@@ -74,6 +74,10 @@ pub struct ModelOptions {
     #[arg(long, value_name = "FRACTION", value_parser = fraction, default_value_t = RuntimeConfig::default().gpu_memory_utilization)]
     gpu_memory_utilization: f64,
 
+    /// The most tokens in each replica's KV cache [default: as many as fit and can be used]
+    #[arg(long, value_name = "N")]
+    kv_cache_tokens: Option<NonZeroUsize>,
+
     /// Build the model from its config.json alone, to measure speed; prompts must be token ids
     #[arg(long)]
     random_weights: bool,
@@ -216,6 +220,7 @@ impl ModelOptions {
             max_num_seqs: self.max_num_seqs,
             max_num_batched_tokens: self.max_num_batched_tokens,
             gpu_memory_utilization: self.gpu_memory_utilization,
+            kv_cache_tokens: self.kv_cache_tokens,
             ..self.features.config()?
         })
     }

@@ -35,6 +35,8 @@ pub struct RuntimeConfig {
     pub max_num_batched_tokens: Option<NonZeroUsize>,
     /// The most of each GPU's memory to take, from 0 to 1.
     pub gpu_memory_utilization: f64,
+    /// The most tokens in each replica's KV cache, rounded up to whole pages. By default as many as fit and can be used.
+    pub kv_cache_tokens: Option<NonZeroUsize>,
     /// The most requests that may wait in each replica's queue. More are refused. By default there is no bound.
     pub max_queued_requests: Option<NonZeroUsize>,
     /// LoRA adapters by the name that requests use: PEFT folders or Hugging Face ids.
@@ -59,6 +61,7 @@ impl Default for RuntimeConfig {
             max_num_seqs: None,
             max_num_batched_tokens: None,
             gpu_memory_utilization: 0.9,
+            kv_cache_tokens: None,
             max_queued_requests: None,
             lora: BTreeMap::new(),
             drafting: None,

@@ -48,6 +48,8 @@ pub(in crate::runtime) struct Setup {
     pub limits: Limits,
     /// Whether `limits.max_len` may shrink to what the KV cache holds.
     pub flexible_len: bool,
+    /// The most tokens in the KV cache, whatever memory would hold.
+    pub kv_tokens: usize,
     /// The most tokens to keep for later requests, unless that is left to the device.
     pub cached_tokens: Option<usize>,
 }
@@ -68,6 +70,7 @@ impl Setup {
             dtype: choose_dtype(config.dtype, model.dtype, gpus.is_some())?,
             limits: choose_limits(model, config, gpus.is_some())?,
             flexible_len: config.max_model_len.is_none(),
+            kv_tokens: config.kv_cache_tokens.map_or(usize::MAX, usize::from),
             cached_tokens: if config.context_cache.enabled { config.context_cache.max_tokens } else { Some(0) },
         })
     }
@@ -131,7 +134,9 @@ fn choose_limits(model: &ModelConfig, config: &RuntimeConfig, on_gpu: bool) -> R
         let value = wanted.map_or(default, usize::from);
         ensure(value <= most, || format!("{option} is {value}, but can be at most {most}")).map(|()| value)
     };
-    let max_len = choose("--max-model-len", config.max_model_len, model.context_len, model.context_len)?;
+    let kv_tokens = config.kv_cache_tokens.map_or(usize::MAX, usize::from);
+    let max_len = choose("--max-model-len", config.max_model_len, model.context_len.min(kv_tokens), model.context_len)?;
+    ensure(max_len <= kv_tokens, || format!("--kv-cache-tokens must be at least --max-model-len, which is {max_len}"))?;
     let max_seqs = choose("--max-num-seqs", config.max_num_seqs, seqs, MOST_SEQS)?;
     let max_step_tokens =
         choose("--max-num-batched-tokens", config.max_num_batched_tokens, step_tokens.max(max_seqs), MOST_STEP_TOKENS)?;

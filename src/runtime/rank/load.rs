@@ -102,7 +102,8 @@ fn offer_pages(setup: &Setup, spare: u64, token_bytes: usize, page_tokens: usize
     };
     let cached = (setup.cached_tokens.unwrap_or(by_default) / page_tokens) as u64;
     let running = (setup.limits.max_seqs * setup.limits.max_len.div_ceil(page_tokens)) as u64;
-    let pages = (spare / (token_bytes * page_tokens) as u64).min(running + cached);
+    let wanted = (running + cached).min(setup.kv_tokens.div_ceil(page_tokens) as u64);
+    let pages = (spare / (token_bytes * page_tokens) as u64).min(wanted);
     [pages, cached.min(pages)]
 }
 
