@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::backend::Limits;
+use crate::backend::{Limits, MAX_DRAFTS};
+use crate::sampling::MAX_LOGPROBS;
 
 /// The size of the KV cache.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -33,7 +34,7 @@ pub struct Terms {
 pub enum Model {
     /// The one that answers.
     Target,
-    /// The one that drafts. It has its own slots and pages, no adapters and one stage.
+    /// The one that drafts. It has its own slots and pages, numbered as the target's, no adapters and one stage.
     Draft,
 }
 
@@ -57,16 +58,31 @@ pub struct SpecDecodeDraftingConfig {
     pub drafting_step: usize,
     /// The most tokens of one sequence to verify in a step, its last known token included.
     pub verify_size: usize,
+    /// Whether to draft only as much as is likely to save time. If not, drafts are as long as the limits allow.
+    pub adaptive: bool,
 }
 
 impl SpecDecodeDraftingConfig {
     /// The defaults for a source.
     pub fn new(source: DraftSource) -> Self {
-        Self { source, drafting_top_k: 1, drafting_step: 7, verify_size: 8 }
+        Self { source, drafting_top_k: 1, drafting_step: 7, verify_size: 8, adaptive: true }
     }
 
     /// Says which value is out of range, if any.
     pub fn check(&self) -> Result<(), String> {
-        Ok(())
+        let ranges = [
+            ("drafting_top_k", self.drafting_top_k, 1..=MAX_DRAFTS.min(MAX_LOGPROBS)),
+            ("drafting_step", self.drafting_step, 1..=MAX_DRAFTS),
+            ("verify_size", self.verify_size, 2..=MAX_DRAFTS + 1),
+        ];
+        match ranges.iter().find(|(_, value, range)| !range.contains(value)) {
+            Some((name, value, range)) => {
+                Err(format!("{name} is {value}, but must be from {} to {}", range.start(), range.end()))
+            }
+            None if self.source == DraftSource::Model(String::new()) => {
+                Err("the draft model's name is empty; give a folder or a Hugging Face id".into())
+            }
+            None => Ok(()),
+        }
     }
 }

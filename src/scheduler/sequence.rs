@@ -1,13 +1,12 @@
-//! One sequence, waiting or running.
+//! A request, as the scheduler takes it.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::backend::{Feed, Input, PageGrant, Sample};
 use crate::sampling::{Constraint, SamplingParams, SequenceSampling};
-use crate::{Adapter, Page, RequestId, SessionId, Slot, Token};
+use crate::{Adapter, RequestId, SessionId, Token};
 
 /// Why an answer ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -41,7 +40,7 @@ pub struct Sequence {
     pub media: Vec<Media>,
     /// The rope position of each prompt token, which the answer's continue. If empty, they are the tokens' places.
     pub positions: Vec<u32>,
-    /// The points at which the prompt's hidden states are wanted. See [`Feed::observed`].
+    /// The points at which the prompt's hidden states are wanted. See [`crate::backend::Feed::observed`].
     pub observed: Vec<u32>,
     /// Whether the log-probabilities of the prompt's tokens are wanted. `params.logprobs` is then set.
     pub scores_prompt: bool,
@@ -104,63 +103,30 @@ impl Sequence {
             history: if self.params.has_penalties() { self.tokens.clone() } else { Vec::new() },
         }
     }
-}
 
-/// A sequence that holds a slot.
-pub(super) struct Running {
-    pub sequence: Sequence,
-    pub slot: Slot,
-    pub pages: Vec<Page>,
-    /// The positions that planned steps put in the cache.
-    fed: usize,
-    /// The tokens that steps in flight are sampling.
-    unseen: usize,
-}
-
-impl Running {
-    pub fn new(sequence: Sequence, slot: Slot) -> Self {
-        Self { sequence, slot, pages: Vec::new(), fed: 0, unseen: 0 }
+    /// The rope positions of some places, or none if the sequence's positions are its places.
+    pub(super) fn positions_at(&self, places: Range<usize>) -> Vec<u32> {
+        let Some(&last) = self.positions.last() else { return Vec::new() };
+        let continued = |place: usize| last + (place + 1 - self.positions.len()) as u32;
+        places.map(|place| self.positions.get(place).copied().unwrap_or_else(|| continued(place))).collect()
     }
 
-    /// The positions to have in the cache before the next token can be sampled. The last of all is never fed.
-    fn wanted(&self) -> usize {
-        (self.sequence.tokens.len() + self.unseen).min(self.sequence.max_len - 1)
+    /// The media that have a token among some places.
+    pub(super) fn media_at(&self, places: Range<usize>) -> impl Iterator<Item = &Media> {
+        let first = self.media.partition_point(|media| media.places.end <= places.start);
+        let reached = self.media[first..].iter().take_while(move |media| media.places.start < places.end);
+        reached.filter(|media| !media.places.is_empty())
     }
 
-    pub fn pages_short(&self, page_tokens: usize) -> usize {
-        self.wanted().div_ceil(page_tokens) - self.pages.len()
-    }
-
-    /// Takes the pages that it is short of, which `free` must have.
-    pub fn take_pages(&mut self, free: &mut Vec<Page>, page_tokens: usize, grants: &mut Vec<PageGrant>) {
-        for page in free.drain(free.len() - self.pages_short(page_tokens)..).rev() {
-            grants.push(PageGrant { slot: self.slot, index: self.pages.len() as u32, page });
-            self.pages.push(page);
+    /// Adds a token to the answer, and says whether it was the last.
+    pub(super) fn push(&mut self, token: Token) -> Option<FinishReason> {
+        self.tokens.push(token);
+        if self.stop_tokens.contains(&token) {
+            return Some(FinishReason::Stop);
         }
-    }
-
-    /// Its next tokens, at most `budget`, unless its last token is already being sampled.
-    pub fn feed(&mut self, budget: usize) -> Option<Feed> {
-        let (start, wanted) = (self.fed, self.wanted());
-        if start == wanted {
-            return None;
+        if let Some(constraint) = &mut self.constraint {
+            constraint.advance(token);
         }
-        self.fed = wanted.min(start + budget);
-        let known = self.sequence.tokens.get(start..self.fed);
-        let input = known.map_or(Input::LastSampled, |tokens| Input::Given(tokens.to_vec()));
-        let sample = self.fed == wanted;
-        self.unseen += usize::from(sample);
-        Some(Feed::new(self.slot, start as u32, input, if sample { Sample::Next } else { Sample::Nothing }))
-    }
-
-    /// Adds a sampled token, and says whether it was the last.
-    pub fn accept(&mut self, token: Token) -> Option<FinishReason> {
-        self.unseen -= 1;
-        self.sequence.tokens.push(token);
-        if self.sequence.stop_tokens.contains(&token) {
-            Some(FinishReason::Stop)
-        } else {
-            (self.sequence.tokens.len() == self.sequence.max_len).then_some(FinishReason::Length)
-        }
+        (self.tokens.len() == self.max_len).then_some(FinishReason::Length)
     }
 }
