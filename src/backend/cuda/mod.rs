@@ -10,6 +10,8 @@ mod nccl;
 mod pass;
 mod sampler;
 mod steps;
+#[cfg(test)]
+mod tests;
 mod upload;
 
 use std::sync::Arc;

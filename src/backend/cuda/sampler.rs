@@ -143,7 +143,9 @@ mod tests {
     use crate::backend::cuda::HostStaged;
     use crate::comm::HostComm;
     use crate::sampling::HostSampler;
-    use crate::sampling::conformance::{self, Subject, conformance_tests, mixed_batches, run};
+    use crate::sampling::conformance::{
+        self, MAX_PICKS, Subject, conformance_tests, mixed_batches, run, trial_batches,
+    };
 
     /// Calls the sampler as a backend does, with padding rows, and by turns in a graph and on unaligned rows.
     struct OnDevice {
@@ -156,7 +158,8 @@ mod tests {
     impl Subject for OnDevice {
         fn new(comm: HostComm, vocab: Range<usize>, max_seqs: usize) -> Self {
             let stream = Stream::new(&Device::open(0).unwrap()).unwrap();
-            let sampler = DeviceSampler::new(&stream, vocab, comm.n_ranks(), max_seqs + 1, max_seqs + 1).unwrap();
+            let mut sampler = DeviceSampler::new(&stream, vocab, comm.n_ranks(), max_seqs, MAX_PICKS + 1).unwrap();
+            sampler.load_picks(&stream).unwrap();
             Self { sampler, stream, collectives: HostStaged(comm), calls: 0 }
         }
 
@@ -164,23 +167,30 @@ mod tests {
             self.sampler.admit(&self.stream, slot, sequence).unwrap();
         }
 
-        fn sample(&mut self, rows: &[(Slot, u32)], logits: &[f32]) -> Vec<Sampled> {
+        fn accept(&mut self, slot: Slot, tokens: &[Token]) {
+            self.sampler.accept(&self.stream, [(slot, tokens)].into_iter()).unwrap();
+        }
+
+        fn pick(&mut self, rows: &[Pick], masks: &[Mask], logits: &[f32]) -> Vec<Sampled> {
             self.calls += 1;
             let Self { sampler, stream, collectives, calls } = self;
             let (width, slots) = (sampler.vocab.len(), sampler.rules.len());
             let stride = width.next_multiple_of(4) + *calls % 2;
-            let first_outcome = *calls % STEPS_IN_FLIGHT * slots;
+            let first_outcome = sampler.outcomes(*calls % STEPS_IN_FLIGHT, rows.len()).start;
 
             let mut table = vec![SampleRow { slot: u32::MAX, position: u32::MAX, outcome: u32::MAX }];
             let mut padded = vec![f32::NAN; rows.len() * stride + width];
-            for (index, &(Slot(slot), position)) in rows.iter().enumerate() {
+            for (index, &Pick { slot: Slot(slot), position, .. }) in rows.iter().enumerate() {
                 table.push(SampleRow { slot, position, outcome: (first_outcome + index) as u32 });
                 padded[(index + 1) * stride..][..width].copy_from_slice(&logits[index * width..][..width]);
             }
             let table = Buffer::from_slice(stream, &table).unwrap();
             let logits = Buffer::from_slice(stream, &padded).unwrap();
 
-            let plan = sampler.plan(rows.iter().map(|row| row.0));
+            let picks: Vec<_> = [None].into_iter().chain(rows.iter().cloned().enumerate().map(Some)).collect();
+            let plan = sampler.prepare(stream, &picks, masks).unwrap();
+            // SAFETY: there is a token for each slot.
+            let mut expected = unsafe { sampler.last_tokens().read(stream, slots) }.unwrap();
             // SAFETY: the buffers outlive the read below, which waits for the stream.
             let last_tokens = unsafe {
                 let enqueue =
@@ -193,10 +203,10 @@ mod tests {
                 sampler.last_tokens().read(stream, slots).unwrap()
             };
             let outcomes: Vec<_> = (0..rows.len()).map(|index| sampler.outcome(first_outcome + index)).collect();
-            for ((slot, _), outcome) in rows.iter().zip(&outcomes) {
-                let next_input = if let Sampled::Token(token, _) = outcome { token.0 } else { 0 };
-                assert_eq!(last_tokens[slot.index()], next_input);
+            for (pick, outcome) in rows.iter().zip(&outcomes).filter(|(pick, _)| pick.picking == Picking::Next) {
+                expected[pick.slot.index()] = if let Sampled::Token(token, _) = outcome { token.0 } else { 0 };
             }
+            assert_eq!(last_tokens, expected);
             outcomes
         }
     }
@@ -215,6 +225,12 @@ mod tests {
     #[ignore = "needs a GPU"]
     fn first_steps_agree_with_the_host_to_the_bit() {
         assert_same_bits_as_the_host(5000, &mixed_batches(5000, 6, 10).into_iter().step_by(3).collect::<Vec<_>>());
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn masks_trials_and_scores_agree_with_the_host_to_the_bit() {
+        assert_same_bits_as_the_host(9001, &trial_batches(9001, 4, 10));
     }
 
     #[test]
