@@ -199,7 +199,14 @@ impl ModelOptions {
             ("max_model_len", json!(self.max_model_len)),
             ("random_weights", json!(self.random_weights)),
         ];
-        always.into_iter().chain(self.features.that_shape_results()).map(|(name, value)| (name.into(), value)).collect()
+        // It bounds the length of a sequence.
+        let cache = self.kv_cache_tokens.map(|tokens| ("kv_cache_tokens", json!(tokens)));
+        always
+            .into_iter()
+            .chain(cache)
+            .chain(self.features.that_shape_results())
+            .map(|(name, value)| (name.into(), value))
+            .collect()
     }
 
     fn config(&self) -> Result<RuntimeConfig, Usage> {

@@ -34,6 +34,10 @@ pub struct FeatureOptions {
     #[arg(long, value_name = "N", requires = "draft")]
     verify_size: Option<usize>,
 
+    /// Always draft the full length, whatever the acceptance and the load
+    #[arg(long, requires = "draft")]
+    no_adaptive_draft: bool,
+
     /// Drop this share of each image's tokens, from 0 to below 1
     #[arg(long, value_name = "RATIO", value_parser = ratio)]
     prune_visual: Option<f64>,
@@ -82,6 +86,7 @@ impl FeatureOptions {
         drafting.drafting_step = self.draft_steps.unwrap_or(drafting.drafting_step);
         let whole_chain = drafting.drafting_step.min(MAX_DRAFTS) + 1;
         drafting.verify_size = self.verify_size.unwrap_or(drafting.verify_size.max(whole_chain));
+        drafting.adaptive = !self.no_adaptive_draft;
         drafting.check().map_err(Usage)?;
         Ok(drafting)
     }
