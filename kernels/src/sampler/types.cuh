@@ -137,7 +137,7 @@ struct Row : SampleRow {
     DEVICE Row(const Call& call, u32 index) : SampleRow(call.rows[index]), call(call), index(index) {
         let_next_kernel_start();
         rule = is_padding() ? Rule{} : call.rules[slot];
-        if (purpose().use == Use::Score) rule = {0, 1.0f, 1, 1.0f, negative_infinity(), 1.0f, 0.0f, 0.0f, 0, 0, rule.logprobs};
+        if (PICKS && purpose().use == Use::Score) rule = {0, 1.0f, 1, 1.0f, negative_infinity(), 1.0f, 0.0f, 0.0f, 0, 0, rule.logprobs};
         wait_for_inputs();
     }
 
@@ -166,7 +166,7 @@ struct Row : SampleRow {
     DEVICE void deliver(u32 token, u32 logprobs) const {
         call.outcomes[outcome].token = token;
         call.outcomes[outcome].logprobs = logprobs;
-        if (purpose().use != Use::Next) return;
+        if (PICKS && purpose().use != Use::Next) return;
         call.last_tokens[slot] = token == NOTHING ? 0 : token;
         u32 column = token - call.first_token;
         if (rule.has_penalties && column < call.columns) {
