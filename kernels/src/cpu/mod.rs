@@ -49,6 +49,8 @@ pub struct Cpu {
 struct Arithmetic {
     set: KernelSet,
     tile_rows: usize,
+    /// The most rows that read a panel in one pass.
+    wide_tile_rows: usize,
     /// Whether activations are rounded to bf16. Without an instruction that multiplies bf16, rounding gains nothing.
     narrow: bool,
 }
@@ -65,8 +67,8 @@ impl Cpu {
     }
 
     fn on(pool: Arc<ThreadPool>, set: KernelSet, dtype: DType) -> Self {
-        let (tile_rows, bf16_dot) = set.traits();
-        let arithmetic = Arithmetic { set, tile_rows, narrow: bf16_dot && dtype == DType::Bf16 };
+        let (tile_rows, wide_tile_rows, bf16_dot) = set.traits();
+        let arithmetic = Arithmetic { set, tile_rows, wide_tile_rows, narrow: bf16_dot && dtype == DType::Bf16 };
         Self { pool, arithmetic, dtype, arena: memory::Arena::default() }
     }
 

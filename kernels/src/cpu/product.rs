@@ -54,6 +54,7 @@ impl Cpu {
         let adapters = adapters.prepare(self, input, matrix).then_some(&*adapters);
         let set = self.arithmetic.set;
         let (panels, panel_words) = (matrix.shape.panels(), matrix.shape.panel_words(matrix.dtype));
+        let one_pass = input.rows() <= self.arithmetic.wide_tile_rows;
         let bands = input.rows().div_ceil(BAND_ROWS);
         self.pool.run(bands * panels, |task| {
             let (band, panel) = (task / panels, task % panels);
@@ -62,7 +63,7 @@ impl Cpu {
             let (mut sums, mut deltas) = (Sums::default(), None);
             for (pass, index) in tiles.clone().enumerate() {
                 let next_panel = Ahead { starts: &[panel_words + pass * panel_words / tiles.len()], pace };
-                let ahead = if tiles.len() == 1 { Ahead::STREAM } else { next_panel };
+                let ahead = if one_pass { Ahead::STREAM } else { next_panel };
                 let tile = input.tile(index);
                 output.prefetch(matrix, panel, tile.rows.clone());
                 matrix.multiply_panel(set, &tile, panel, ahead, &mut sums);

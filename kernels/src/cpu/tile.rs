@@ -39,7 +39,7 @@ pub(crate) struct Ahead<'a> {
 }
 
 impl Ahead<'_> {
-    /// For a lone tile that streams through memory: 4 KB ahead of its loads.
+    /// For a lone tile that reads both strips at once, and so streams through memory: 4 KB ahead of its loads.
     pub(crate) const STREAM: Self = Self { starts: &[1024], pace: LANES };
 }
 

@@ -83,10 +83,10 @@ impl KernelSet {
         }
     }
 
-    /// [`Simd::TILE_ROWS`] and [`Simd::BF16_DOT`].
-    pub(crate) fn traits(self) -> (usize, bool) {
-        fn of<S: Simd>(_: S) -> (usize, bool) {
-            (S::TILE_ROWS, S::BF16_DOT)
+    /// [`Simd::TILE_ROWS`], [`Simd::WIDE_TILE_ROWS`] and [`Simd::BF16_DOT`].
+    pub(crate) fn traits(self) -> (usize, usize, bool) {
+        fn of<S: Simd>(_: S) -> (usize, usize, bool) {
+            (S::TILE_ROWS, S::WIDE_TILE_ROWS, S::BF16_DOT)
         }
         with_simd!(self, |s| of(s))
     }
