@@ -19,13 +19,8 @@ pub const MAX_PICKS: usize = 128;
 pub trait Subject {
     fn new(comm: HostComm, vocab: Range<usize>, max_seqs: usize) -> Self;
     fn admit(&mut self, slot: Slot, sequence: &SequenceSampling);
-    fn accept(&mut self, _: Slot, _: &[Token]) {}
-    fn pick(&mut self, picks: &[Pick], _: &[Mask], logits: &[f32]) -> Vec<Sampled> {
-        self.sample(&picks.iter().map(|pick| (pick.slot, pick.position)).collect::<Vec<_>>(), logits)
-    }
-    fn sample(&mut self, _: &[(Slot, u32)], _: &[f32]) -> Vec<Sampled> {
-        unimplemented!()
-    }
+    fn accept(&mut self, slot: Slot, tokens: &[Token]);
+    fn pick(&mut self, picks: &[Pick], masks: &[Mask], logits: &[f32]) -> Vec<Sampled>;
 }
 
 /// Makes the suite's tests for one [`Subject`], each with the given attributes.
