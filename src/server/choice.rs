@@ -29,6 +29,15 @@ pub(super) struct Choice<'a> {
     pub prompt: AboutPrompt<'a>,
 }
 
+impl Choice<'_> {
+    /// Moves a streamed reply's role to a chunk of its own. OpenAI's client counts a first chunk's tokens twice.
+    pub fn split_opening(&mut self) -> Option<Self> {
+        let role = Some(self.delta.as_mut()?.role.take()?);
+        let delta = Some(Message { role, content: Some(String::new()), ..Message::default() });
+        Some(Self { index: self.index, delta, prompt: std::mem::take(&mut self.prompt), ..Self::default() })
+    }
+}
+
 /// As in vLLM, a text completion has these in each choice, and a chat beside its choices.
 #[derive(Default, Serialize)]
 pub(super) struct AboutPrompt<'a> {

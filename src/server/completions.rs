@@ -38,7 +38,11 @@ pub(super) async fn complete(api: Api, shared: Arc<Shared>, body: Body) -> Resul
     while !generation.is_done() {
         answers.extend(generation.next().await?);
     }
-    let json = off_thread(move || writer.whole(answers)).await?;
+    // Text is quick to write, and should not wait behind the requests that are being prepared.
+    let is_plain = answers.values().flat_map(|news| &news.end).all(|response| {
+        response.logprobs.is_empty() && response.prompt_logprobs.is_empty() && response.hidden_states.is_none()
+    });
+    let json = if is_plain { writer.whole(answers) } else { off_thread(move || writer.whole(answers)).await? };
     Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response())
 }
 
@@ -155,7 +159,10 @@ impl Writer {
 
     fn chunk(&mut self, events: &mut Vec<u8>, index: usize, news: News) {
         self.usage.count(&news, index.is_multiple_of(self.form.n));
-        add_event(events, &self.head.with(&mut [self.choices[index].write(&self.form, news)], None));
+        let mut choice = self.choices[index].write(&self.form, news);
+        for choice in choice.split_opening().into_iter().chain([choice]) {
+            add_event(events, &self.head.with(&mut [choice], None));
+        }
     }
 
     fn whole(&mut self, answers: BTreeMap<usize, News>) -> Vec<u8> {

@@ -45,8 +45,8 @@ use crate::runtime::LlmInferenceRuntime;
 const FAILURE_CHECK: Duration = Duration::from_millis(100);
 /// How long clients get to take the errors of requests that were cut short.
 const LAST_WORDS: Duration = Duration::from_secs(1);
-/// The threads that parse, tokenize and compile grammars.
-const PREPARING_THREADS: usize = 16;
+/// The most threads that parse, tokenize and compile grammars.
+const PREPARING_THREADS: usize = 32;
 
 /// A listening server. Until it [serves](Self::serve) a model, it answers that one is loading.
 pub struct Server {

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::error::ApiError;
 use super::state::Shared;
-use super::tokens::{prompt_tokens, read_request};
+use super::tokens::read_request;
 use crate::Token;
 use crate::runtime::{Fields, Prompt, Request};
 use crate::sampling::derive_seed;
@@ -177,12 +177,12 @@ impl Form {
         let mut hidden_values = 0;
         for request in requests {
             if !request.hidden_states.is_empty() {
-                let rows = runtime.count_prompt_tokens(&request.prompt)? * request.hidden_states.len() * self.n;
+                let rows = runtime.prompt_token_ids(request)?.len() * request.hidden_states.len() * self.n;
                 hidden_values += rows * runtime.model_config().hidden;
             }
             // A reply's log-probabilities do not depend on the prompt's text, as a continuation's offsets do.
             if is_shown && (self.api == Api::Text || self.shows_token_ids || self.prompt_logprobs.is_some()) {
-                let tokens = prompt_tokens(shared, request)?;
+                let tokens = runtime.prompt_token_ids(request)?;
                 let text = match &request.prompt {
                     _ if !self.echo => String::new(),
                     Prompt::Text(text) => text.clone(),

@@ -47,10 +47,12 @@ pub(super) fn all(shared: &Arc<Shared>) -> Router {
 }
 
 async fn admit(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Response {
-    let response = match shared.guard.check(request.method(), request.headers()) {
-        Err(refusal) if request.uri().path() != HEALTH => refusal.into_response(),
+    let (method, uri) = (request.method().clone(), request.uri().clone());
+    let response = match shared.guard.check(&method, request.headers()) {
+        Err(refusal) if uri.path() != HEALTH => refusal.into_response(),
         _ => next.run(request).await,
     };
+    tracing::debug!("{method} {:?}: {}", uri.path(), response.status());
     shared.meters.count_response(response.status());
     response
 }

@@ -37,22 +37,12 @@ pub(super) fn read_request(
     Ok(request)
 }
 
-/// The tokens that the model sees for a request.
-pub(super) fn prompt_tokens(shared: &Shared, request: &Request) -> Result<Vec<Token>, ApiError> {
-    match &request.prompt {
-        _ if !request.images.is_empty() => Err(ApiError::invalid("a prompt with images cannot be listed as tokens")),
-        Prompt::Tokens(tokens) => Ok(tokens.clone()),
-        Prompt::Text(text) => Ok(shared.tokenizer()?.encode(text)?),
-        Prompt::Chat(chat) => Ok(shared.tokenizer()?.encode_chat(chat)?),
-    }
-}
-
 pub(super) async fn tokenize(State(shared): State<Arc<Shared>>, body: Body) -> Result<Response, ApiError> {
     body::prepare(&shared, body, |shared, mut fields| {
         let (tokenizer, spells) = (shared.tokenizer()?, fields.take("return_token_strs")?.unwrap_or(false));
         let request = read_request(shared, &mut fields, None)?;
         fields.refuse_rest()?;
-        let tokens = prompt_tokens(shared, &request)?;
+        let tokens = shared.loaded()?.prompt_token_ids(&request)?;
         if tokens.len() > MOST_LISTED {
             return Err(ApiError::too_large(format!("the prompt has {} tokens, too many to list", tokens.len())));
         }

@@ -176,6 +176,7 @@ fn requests(
         },
         max_tokens: Some(output),
         ignore_eos: true,
+        bypass_cache: true,
         ..Request::new(Prompt::Tokens((0..prompt).map(|_| Token(random.random_range(0..vocab as u32))).collect()))
     };
     (0..requests).map(request).collect()

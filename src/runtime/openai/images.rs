@@ -7,10 +7,8 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 use serde_json::{Value, json};
 
 use super::fields::invalid;
+use crate::model::vision::MAX_IMAGE_BYTES;
 use crate::runtime::RequestError;
-
-/// The largest image file.
-const MOST_BYTES: usize = 20 << 20;
 
 /// The files of the `image_url` parts, in order. Each such part becomes `{"type": "image"}`.
 pub(super) fn extract(messages: &mut [Value]) -> Result<Vec<Arc<[u8]>>, RequestError> {
@@ -41,8 +39,8 @@ fn file(image_url: &Value) -> Result<Arc<[u8]>, String> {
         .ok_or("images are never fetched or read from files; send one as \"data:image/png;base64,...\"")?;
     // Some tools wrap their lines, and some leave the padding out.
     let digits = || text.trim_end().trim_end_matches('=').bytes().filter(|byte| !byte.is_ascii_whitespace());
-    if digits().count() > MOST_BYTES.div_ceil(3) * 4 {
-        return Err(format!("an image is larger than {} MiB; scale it down", MOST_BYTES >> 20));
+    if digits().count() > MAX_IMAGE_BYTES.div_ceil(3) * 4 {
+        return Err(format!("an image is larger than {} MiB; scale it down", MAX_IMAGE_BYTES >> 20));
     }
     let bytes = STANDARD_NO_PAD.decode(digits().collect::<Vec<_>>());
     Ok(bytes.map_err(|error| format!("an image's URL is not valid base64: {error}"))?.into())

@@ -44,12 +44,13 @@ impl Loopback {
     }
 }
 
-fn body(Request { prompt, sampling, max_tokens, ignore_eos, .. }: &Request) -> anyhow::Result<String> {
+fn body(Request { prompt, sampling, max_tokens, ignore_eos, bypass_cache, .. }: &Request) -> anyhow::Result<String> {
     let Prompt::Tokens(prompt) = prompt else { bail!("a workload's prompts are token ids") };
     let body = json!({
         "prompt": prompt, "max_tokens": max_tokens, "ignore_eos": ignore_eos, "temperature": sampling.temperature,
         "top_k": sampling.top_k, "top_p": sampling.top_p, "min_p": sampling.min_p, "seed": sampling.seed,
-        "repetition_penalty": sampling.repetition_penalty, "stream": true, "stream_options": {"include_usage": true},
+        "repetition_penalty": sampling.repetition_penalty, "bypass_cache": bypass_cache,
+        "stream": true, "stream_options": {"include_usage": true},
     });
     Ok(body.to_string())
 }

@@ -1,0 +1,9 @@
+//! `rankwise serve`, from the outside. Every server listens on loopback, on a port that the system picks.
+
+mod answers;
+mod clients;
+mod guards;
+mod harness;
+mod lifecycle;
+#[path = "../support/mod.rs"]
+mod support;
