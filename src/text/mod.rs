@@ -3,6 +3,7 @@
 
 mod chat;
 mod detokenizer;
+mod encoder;
 mod error;
 mod files;
 mod format;

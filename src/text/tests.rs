@@ -247,3 +247,86 @@ fn openai_messages_are_reshaped_or_refused() {
     }
     assert!(matches!(tokenizer.render_chat(&Chat::new(Vec::new())), Err(TextError::InvalidChat(_))));
 }
+
+#[test]
+fn an_absurd_token_id_is_refused() {
+    for place in ["/model/vocab/a", "/added_tokens/0/id"] {
+        let mut spec: Value = read("llama3/tokenizer.json");
+        *spec.pointer_mut(place).unwrap() = 4_000_000_000u32.into();
+        let error = load_with(&[("tokenizer.json", &spec.to_string())]).err().unwrap().to_string();
+        assert!(error.contains("token id 4000000000"), "{error}");
+    }
+}
+
+#[test]
+fn merges_saved_as_strings_are_the_same_merges() {
+    let mut spec: Value = read("llama3/tokenizer.json");
+    spec["model"]["ignore_merges"] = false.into();
+    let encode = |spec: &Value| {
+        load_with(&[("tokenizer.json", &format!("{spec:#}"))]).unwrap().encode("Hello, the sky is blue").unwrap()
+    };
+    let expected = encode(&spec);
+    for merge in spec["model"]["merges"].as_array_mut().unwrap() {
+        *merge = <Vec<String>>::deserialize(&*merge).unwrap().join(" ").into();
+    }
+    assert!(expected.len() < 12 && encode(&spec) == expected);
+}
+
+#[test]
+fn special_tokens_show_if_asked_for_and_a_replys_tags_always() {
+    let config = r#"{"chat_template": "<tool_call>", "additional_special_tokens": ["<tool_call>", "<think>"]}"#;
+    let tokenizer = Arc::new(load_with(&[("tokenizer_config.json", config)]).unwrap());
+    let text = "<s>sky<think><tool_call>é</s>";
+    let tokens = tokenizer.encode_bare(text).unwrap();
+    for (shown, expected) in [(true, text), (false, "sky<tool_call>é")] {
+        let detokenizer = Detokenizer::new(tokenizer.clone(), &[], &[]).with_special_tokens(shown);
+        assert_eq!(stream(detokenizer, &tokens).0.concat(), expected);
+    }
+    assert_eq!(tokenizer.decode_with_special_tokens(&tokens), text);
+}
+
+#[test]
+fn content_takes_the_shape_that_the_template_reads() {
+    let parts =
+        "{% for part in messages[0].content %}[{{ part.text if part.type == 'text' else part.type }}]{% endfor %}";
+    let either = format!(
+        "{{% if messages[0].content is string %}}{{{{ messages[0].content }}}}{{% else %}}{parts}{{% endif %}}"
+    );
+    let text = |text| json!({"type": "text", "text": text});
+    let contents = [json!("a"), json!([text("a"), text("b")]), json!([{"type": "image"}, text("a")])];
+    for (source, expected) in [
+        (parts, ["[a]", "[a][b]", "[image][a]"]),
+        (&either, ["a", "[a][b]", "[image][a]"]),
+        ("{{ messages[0].content }}", ["a", "a\nb", "only text"]),
+        ("{{ '' + messages[0].content }}", ["a", "a\nb", "only text"]),
+    ] {
+        let tokenizer = load_with(&[("chat_template.jinja", source)]).unwrap();
+        for (content, expected) in contents.iter().zip(expected) {
+            match tokenizer.render_chat(&Chat::new(vec![json!({"role": "user", "content": content})])) {
+                Ok(text) => assert_eq!(text, expected),
+                Err(error) => assert!(error.to_string().ends_with(expected), "{error}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn a_reply_that_is_sent_back_renders_as_the_model_wrote_it() {
+    for (name, written) in [
+        (
+            "hermes.jinja",
+            "<think>\nHm.\n</think>\n\n<tool_call>\n{\"name\": \"sky\", \"arguments\": {\"a\": \"é\"}}\n</tool_call>",
+        ),
+        ("ipython.jinja", r#"{"name": "sky", "parameters": {"a": "é"}}"#),
+    ] {
+        let tokenizer = load_with(&[("chat_template.jinja", &template(name))]).unwrap();
+        let mut chat = Chat { tools: vec![json!({"function": {"name": "sky"}})], ..hello() };
+        let before = tokenizer.render_chat(&chat).unwrap();
+        let Reply { reasoning, tool_calls, .. } = tokenizer.reply_parser(&chat).parse(written);
+        let calls = [json!({"id": "1", "type": "function", "function": tool_calls[0]})];
+        chat.messages.push(json!({"role": "assistant", "content": null, "reasoning": reasoning, "tool_calls": calls}));
+        chat.messages.push(json!({"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "blue"}]}));
+        let after = tokenizer.render_chat(&chat).unwrap();
+        assert!(after.strip_prefix(&(before + written + "</s>")).unwrap().contains("\nblue"), "{after}");
+    }
+}

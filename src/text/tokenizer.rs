@@ -2,14 +2,13 @@
 
 use std::path::Path;
 
-use serde_json::Value;
 use tokenizers::EncodeOptions;
 
-use super::files::{TokenizerConfig, read_object};
+use super::files::{TokenizerConfig, read_text};
 use super::format::{Reasoning, ReplyFormat};
 use super::pieces::{Pieces, TextDecoder};
 use super::template::ChatTemplate;
-use super::{Chat, ReplyParser, TextError};
+use super::{Chat, ReplyParser, TextError, encoder};
 use crate::Token;
 
 /// Turns prompts and chats into tokens, and tokens into text. Threads share it through an `Arc`.
@@ -27,14 +26,8 @@ impl Tokenizer {
         let folder = folder.as_ref();
         let config = TokenizerConfig::from_folder(folder)?;
         let path = folder.join("tokenizer.json");
-        let mut spec = read_object(&path)?.ok_or_else(|| TextError::NoTokenizer(folder.into()))?;
-        // These are left over from training, and would silently change a prompt.
-        spec.remove("truncation");
-        spec.remove("padding");
-        if let Value::Array(added) = spec.entry("added_tokens").or_insert(Value::Array(Vec::new())) {
-            config.complete_added_tokens(added);
-        }
-        let encoder = build(spec.into()).map_err(|error| TextError::file(path, error))?;
+        let json = read_text(&path)?.ok_or_else(|| TextError::NoTokenizer(folder.into()))?;
+        let encoder = encoder::load(&json, &config).map_err(|error| TextError::file(path, error))?;
         let template = ChatTemplate::from_folder(folder, &config);
         let format = template.as_ref().map(|template| template.format).unwrap_or_default();
         Ok(Self { pieces: Pieces::new(&encoder, format.tags()), encoder, format, template })
@@ -110,10 +103,4 @@ impl Tokenizer {
         self.encoder.encode_into(text, options, &mut tokens).map_err(|error| TextError::Encode(error.to_string()))?;
         Ok(tokens.into_iter().map(|token| Token(token.id())).collect())
     }
-}
-
-/// Upgrades the contents of a `tokenizer.json` to the library's current format, and loads them.
-fn build(mut spec: Value) -> tokenizers::Result<tokenizers::Tokenizer> {
-    tokenizers::canonicalize_value(&mut spec)?;
-    tokenizers::from_json(&serde_json::to_string(&spec)?)
 }

@@ -75,11 +75,6 @@ impl Grammars {
         Self { tokenizer, vocab, factory: OnceLock::new(), compiled: Mutex::new(LruCache::new(CACHED)) }
     }
 
-    /// [`compile_reply`](Self::compile_reply) for a completion.
-    pub fn compile(&self, grammar: &Grammar, end_tokens: &[Token]) -> Result<Box<dyn Constraint>, TextError> {
-        self.compile_reply(grammar, end_tokens, None)
-    }
-
     /// A constraint for the reply to `chat`, or else for the text that continues a prompt. Any of `end_tokens` may end
     /// it once it is complete, and none comes earlier.
     pub fn compile_reply(
