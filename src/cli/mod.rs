@@ -1,6 +1,7 @@
 //! The command line: one file per subcommand, each of which parses, calls the library and prints.
 
 mod bench;
+mod chat;
 mod doctor;
 mod exit;
 mod generate;
@@ -36,6 +37,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Generate(Box<generate::Generate>),
+    Chat(Box<chat::Chat>),
     Serve(Box<serve::Serve>),
     Launch(Box<launch::Launch>),
     Logs(logs::Logs),
@@ -64,6 +66,7 @@ pub fn main() -> Status {
     logging::init(log_level);
     let result = match command {
         Command::Generate(generate) => generate.run(),
+        Command::Chat(chat) => chat.run(),
         Command::Serve(serve) => serve.run(),
         Command::Bench(bench) => bench.run(),
         Command::Launch(launch) => launch.run(log_level),

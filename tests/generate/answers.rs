@@ -16,7 +16,7 @@ fn two_ranks_stream_the_answer_that_transformers_gives_and_then_their_timings() 
     let (streamed, whole) = (ask(""), ask("--json").results().swap_remove(0));
     assert_eq!(whole["token_ids"], first_line(support::fixtures().join("smollm2/expected.jsonl"))["token_ids"]);
     assert_eq!(streamed.stdout, format!("{}\n", whole["text"].as_str().unwrap()));
-    assert!(streamed.stderr.lines().count() == 1 && streamed.stderr.contains("15 generated"), "{}", streamed.stderr);
+    assert!(streamed.stderr.lines().last().unwrap().contains("15 generated"), "{}", streamed.stderr);
 
     // The stop string spans tokens, and a later one that is listed first does not win.
     let text = whole["text"].as_str().unwrap();

@@ -9,7 +9,8 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{generate, parse_lines, ranks_of, run, signal, tiny};
+use crate::harness::{generate, parse_lines, patch, ranks_of, run, signal, tiny};
+use crate::support;
 
 const OPTIONS: &str = "--seed 1 --top-p 0.92 --max-num-seqs 2 --threads 1 --ignore-eos";
 /// Enough for a job to be running still when a test on a loaded machine gets to signal it.
@@ -87,7 +88,7 @@ fn sigterm_to_every_rank_flushes_and_exits_75() {
     let output = child.wait_with_output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.code() == Some(75) && message.contains("--resume"), "{message}");
-    assert!(message.starts_with(&format!("{} requests", parse_lines(&job.written()).len())), "{message}");
+    assert!(message.contains(&format!("\n{} requests", parse_lines(&job.written()).len())), "{message}");
 
     assert_eq!(run(&mut job.command("llama-default", "-n 2 --output out --resume"), "").status, 3);
     job.assert_complete("-n 2");
@@ -148,4 +149,37 @@ fn a_file_with_the_name_of_the_record_is_left_alone() {
     std::fs::write(job.path("out.job"), "#!/bin/sh").unwrap();
     assert!(run(&mut job.command("llama-default", "--output out"), "").stderr.contains("in the way"));
     assert_eq!(std::fs::read_to_string(job.path("out.job")).unwrap(), "#!/bin/sh");
+}
+
+#[test]
+fn resuming_notices_a_changed_adapter_or_schema_but_not_a_moved_one() {
+    let job = Job::new(3);
+    std::fs::create_dir(job.path("a")).unwrap();
+    for name in ["adapter_config.json", "adapter_model.safetensors"] {
+        std::fs::copy(support::fixtures().join("adapters/all").join(name), job.path("a").join(name)).unwrap();
+    }
+    std::fs::write(job.path("schema"), r#"{"type": "null"}"#).unwrap();
+    let resume = |options: &str| {
+        let options = format!("--input in --output out --resume --json-schema schema {options}");
+        run(generate(tiny("llama-default"), &options).current_dir(&job.folder), "").stderr
+    };
+    assert!(resume("--lora x=a").starts_with("3 requests, 1 rejected"));
+    std::fs::rename(job.path("a"), job.path("b")).unwrap();
+    assert!(resume("--lora x=b").starts_with("3 requests (3 from earlier runs)"));
+    assert!(resume("").contains("other adapters"));
+    patch(job.path("b/adapter_config.json"), json!({"lora_alpha": 3}));
+    assert!(resume("--lora x=b").contains("other adapters"));
+    std::fs::write(job.path("schema"), r#"{"type": "array"}"#).unwrap();
+    assert!(resume("--lora x=b").contains("another --json-schema"));
+}
+
+#[test]
+fn a_job_that_the_first_format_stored_resumes() {
+    let job = Job::new(3);
+    let stored = support::fixtures().join("text/stored");
+    for name in ["in", "out", "out.job"] {
+        std::fs::copy(stored.join(name), job.path(name)).unwrap();
+    }
+    let resumed = run(&mut job.command("llama-default", "--output out --resume --logprobs 1"), "");
+    assert!(resumed.status == 0 && resumed.stderr.starts_with("3 requests (1 from earlier"), "{}", resumed.stderr);
 }

@@ -1,9 +1,9 @@
 //! Runs a file of requests in bounded memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, BufReader, BufWriter, IsTerminal, Write};
 use std::sync::mpsc::{self, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use rankwise::runtime::{Event, LlmInferenceRuntime, Request, RequestError, RequestFile, RequestLine, Response};
@@ -12,7 +12,8 @@ use serde_json::Value;
 use super::input::{FileShard, Input};
 use super::output::{Finished, Output};
 use super::progress::Progress;
-use super::{interrupt, result};
+use super::result::{self, Asked};
+use super::{interrupt, options};
 use crate::cli::exit::Status;
 
 /// Requests are read ahead until there are this many for each that can run.
@@ -36,45 +37,56 @@ struct Origin {
     index: usize,
     line: usize,
     custom_id: Option<Value>,
+    asked: Asked,
 }
 
 /// A request file that is open, and where its results go.
 pub struct FileJob {
     pub input: Input,
+    pub defaults: Request,
     pub shard: FileShard,
     /// `None` for standard output.
     pub output: Option<Output>,
 }
 
 impl FileJob {
-    pub fn run(self, runtime: &LlmInferenceRuntime, defaults: Request) -> anyhow::Result<Status> {
+    /// `model` is the name by which requests may call the model.
+    pub fn run(self, runtime: &LlmInferenceRuntime, model: &str) -> anyhow::Result<Status> {
         interrupt::catch();
-        let Self { input, shard, output } = self;
+        let Self { input, defaults, shard, output } = self;
         let in_order = output.is_none();
         let (writer, finished): (Box<dyn Write>, _) = match output {
             Some(output) => {
-                output.begin(runtime.model_fingerprint()?).map(|(file, finished)| (Box::new(file) as _, finished))?
+                let (file, finished) = output.begin(runtime.model_fingerprint()?, runtime.adapter_fingerprints()?)?;
+                (Box::new(file), finished)
             }
             None => (Box::new(io::stdout()), Finished::default()),
         };
-        let len = input.survey.map(|survey| shard.share_of(survey.requests));
+        let len = input.survey.map(|survey| shard.share_of(survey.summary.requests));
         let mut progress = Progress::new(len, &finished, in_order && io::stdout().is_terminal())?;
-        let mut results = Results { writer: BufWriter::new(writer), in_order, held: BTreeMap::new(), done: 0 };
+        let mut results = Results {
+            writer: BufWriter::new(writer),
+            in_order,
+            held: BTreeMap::new(),
+            done: 0,
+            flushed: Instant::now(),
+        };
 
         let is_missing = move |index| shard.holds(index) && finished.indices.get(index) != Some(&true);
-        let lines = RequestFile::new(BufReader::new(input.reader), defaults);
+        let lines = RequestFile::new(BufReader::new(input.reader), defaults)
+            .only(is_missing)
+            .with_adapters(model, runtime.adapters())
+            .with_local_images(options::read_image);
         let (sender, messages) = mpsc::channel();
-        let permits = read_on_demand(
-            lines.filter(move |line| line.as_ref().map_or(true, |line| is_missing(line.index))),
-            sender.clone(),
-        );
-        // Lines are granted to the reader, then read, then done.
+        let permits = read_on_demand(lines, sender.clone());
+        let [_, _, replicas] = runtime.parallel_plan().sizes();
+        let read_ahead = READ_AHEAD * runtime.limits().max_seqs * replicas;
+        // Lines are granted to the reader, then read, then submitted, then done. Submitting may take long, as for an
+        // image, so results are written first.
+        let mut unsubmitted = VecDeque::new();
         let (mut granted, mut read, mut end) = (0, 0, None);
         while end.is_none() || results.done < read {
-            while granted < results.done + READ_AHEAD * runtime.limits().max_seqs
-                && results.held.len() < MOST_HELD
-                && !interrupt::has_come()
-            {
+            while granted < results.done + read_ahead && results.held.len() < MOST_HELD && !interrupt::has_come() {
                 let _ = permits.send(());
                 granted += 1;
             }
@@ -82,11 +94,18 @@ impl FileJob {
             let message = match messages.try_recv() {
                 Ok(message) => Some(message),
                 Err(_) if interrupt::has_come() => break,
+                Err(_) if let Some((turn, line)) = unsubmitted.pop_front() => {
+                    if results.flushed.elapsed() > IDLE_CHECK {
+                        results.flush()?;
+                    }
+                    submit(runtime, turn, line, &sender);
+                    None
+                }
                 Err(_) => results.flush().map(|()| messages.recv_timeout(IDLE_CHECK).ok())?,
             };
             match message {
                 Some(Message::Read(Some(Ok(line)))) => {
-                    submit(runtime, read, *line, &sender);
+                    unsubmitted.push_back((read, *line));
                     read += 1;
                 }
                 Some(Message::Read(last)) => end = Some(last.transpose()),
@@ -132,7 +151,8 @@ fn read_on_demand(
 
 fn submit(runtime: &LlmInferenceRuntime, turn: usize, line: RequestLine, results: &Sender<Message>) {
     let RequestLine { index, line, custom_id, request } = line;
-    let (origin, results) = (Origin { turn, index, line, custom_id }, results.clone());
+    let asked = request.as_ref().map(|request| Asked::of(runtime, request)).unwrap_or_default();
+    let (origin, results) = (Origin { turn, index, line, custom_id, asked }, results.clone());
     let sink = move |event| {
         if let Event::Done(outcome) = event {
             let _ = results.send(Message::Done(origin.clone(), outcome));
@@ -150,12 +170,13 @@ struct Results {
     /// By turn.
     held: BTreeMap<usize, String>,
     done: usize,
+    flushed: Instant,
 }
 
 impl Results {
     fn add(&mut self, origin: Origin, outcome: Result<Response, RequestError>) -> anyhow::Result<()> {
         let outcome = outcome.map_err(|error| format!("line {}: {error}", origin.line));
-        self.held.insert(origin.turn, result::line(origin.index, origin.custom_id, outcome));
+        self.held.insert(origin.turn, result::line(origin.index, origin.custom_id, origin.asked, outcome.as_ref())?);
         self.done += 1;
         loop {
             let written = self.done - self.held.len();
@@ -167,6 +188,7 @@ impl Results {
     }
 
     fn flush(&mut self) -> anyhow::Result<()> {
+        self.flushed = Instant::now();
         self.writer.flush().context("cannot write the results")
     }
 }

@@ -1,11 +1,12 @@
 //! The request file of a job, and which of its lines are this job's.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::Context;
+use rankwise::runtime::RequestFileSummary;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
@@ -41,7 +42,7 @@ impl FromStr for FileShard {
 
 /// What a first reading tells of an input that can be read twice.
 pub struct Survey {
-    pub requests: usize,
+    pub summary: RequestFileSummary,
     pub sha256: String,
 }
 
@@ -64,17 +65,18 @@ impl Input {
 }
 
 fn survey(path: &Path) -> io::Result<Survey> {
-    let mut reader = BufReader::with_capacity(1 << 20, File::open(path)?);
-    let (mut digest, mut requests, mut in_request) = (Sha256::new(), 0, false);
-    while let bytes @ [_, ..] = reader.fill_buf()? {
-        digest.update(bytes);
-        for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
-            let has_text = !piece.trim_ascii().is_empty();
-            requests += usize::from(has_text && !in_request);
-            in_request = (in_request || has_text) && !piece.ends_with(b"\n");
-        }
-        let len = bytes.len();
-        reader.consume(len);
+    let mut file = Digesting { file: File::open(path)?, digest: Sha256::new() };
+    let summary = RequestFileSummary::of(BufReader::with_capacity(1 << 20, &mut file))?;
+    Ok(Survey { summary, sha256: hex::encode(file.digest.finalize()) })
+}
+
+struct Digesting {
+    file: File,
+    digest: Sha256,
+}
+
+impl Read for Digesting {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.file.read(bytes).inspect(|&len| self.digest.update(&bytes[..len]))
     }
-    Ok(Survey { requests, sha256: hex::encode(digest.finalize()) })
 }

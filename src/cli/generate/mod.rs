@@ -3,27 +3,30 @@
 mod file;
 mod input;
 mod interrupt;
+pub(super) mod options;
 mod output;
+pub(super) mod print;
 mod progress;
 mod result;
 
 use std::io::Write;
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use clap::{ArgGroup, Args};
-use rankwise::runtime::{Event, LlmInferenceRuntime, Prompt, Request, Response, SamplingOptions};
-use rankwise::text::Chat;
-use serde::Serialize;
+use rankwise::runtime::{Event, LlmInferenceRuntime, Prompt, Request};
+use rankwise::text::{Chat, Grammar};
 use serde_json::{Map, Value, json};
 
 use self::file::FileJob;
 use self::input::{FileShard, Input};
+use self::options::AnswerOptions;
 use self::output::Output;
-use super::exit::{Status, Usage};
-use super::model::ModelOptions;
+use self::print::Printer;
+use self::result::Asked;
+use super::exit::Status;
+use super::model::{Amendments, ModelOptions};
 
 /// Answer a prompt, or a file of requests
 #[derive(Args)]
@@ -37,6 +40,10 @@ pub struct Generate {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["raw", "input"])]
     system: Option<String>,
 
+    /// A PNG, JPEG or WebP file to put before the prompt; may be repeated
+    #[arg(long, value_name = "FILE", conflicts_with = "input")]
+    image: Vec<PathBuf>,
+
     /// Continue the prompt as it is, without the chat template
     #[arg(long, conflicts_with = "input")]
     raw: bool,
@@ -45,7 +52,11 @@ pub struct Generate {
     #[arg(long)]
     json: bool,
 
-    /// A JSON Lines file of OpenAI request bodies, or - for standard input
+    /// Add log-probabilities, with this many alternatives, to JSON results
+    #[arg(long, value_name = "N", requires = "as_json")]
+    logprobs: Option<u32>,
+
+    /// A JSON Lines file of OpenAI request bodies, or a TensorRT Edge-LLM request file; - for standard input
     #[arg(long, value_name = "FILE")]
     input: Option<PathBuf>,
 
@@ -68,127 +79,89 @@ pub struct Generate {
     model: ModelOptions,
 }
 
-#[derive(Args, Serialize)]
-#[command(next_help_heading = "Answer (defaults come from the model's generation_config.json)")]
-struct AnswerOptions {
-    /// The most tokens to generate [default: to the end of the context]
-    #[arg(long, value_name = "N")]
-    max_tokens: Option<NonZeroUsize>,
-
-    /// Divides the logits; 0 always picks the most likely token
-    #[arg(long, value_name = "T")]
-    temperature: Option<f32>,
-
-    /// Sample among this many of the most likely tokens; 0 or -1 for all
-    #[arg(long, value_name = "K")]
-    top_k: Option<i32>,
-
-    /// Sample among the fewest tokens that have this much probability
-    #[arg(long, value_name = "P")]
-    top_p: Option<f32>,
-
-    /// Drop tokens less likely than this fraction of the most likely
-    #[arg(long, value_name = "P")]
-    min_p: Option<f32>,
-
-    /// Makes sampling repeatable [default: random]
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
-
-    /// End the answer before this text; may be repeated
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    stop: Vec<String>,
-
-    /// Go on past the model's end-of-sequence tokens
-    #[arg(long)]
-    ignore_eos: bool,
-
-    /// Add log-probabilities, with this many alternatives, to JSON results
-    #[arg(long, value_name = "N", requires = "as_json")]
-    logprobs: Option<u32>,
-}
-
-impl AnswerOptions {
-    fn request(self, prompt: Prompt) -> Result<Request, Usage> {
-        let Self { temperature, top_k, top_p, min_p, seed, logprobs, .. } = self;
-        let top_k = top_k.map(|k| k.max(0) as u32);
-        let sampling = SamplingOptions { temperature, top_k, top_p, min_p, seed, logprobs, ..Default::default() };
-        // No option names a token, so they can be checked without the model.
-        sampling
-            .clone()
-            .resolve(&Default::default())
-            .validate(usize::MAX, &[])
-            .map_err(|error| Usage(error.to_string()))?;
-        let max_tokens = self.max_tokens.map(usize::from);
-        Ok(Request { sampling, max_tokens, stop: self.stop, ignore_eos: self.ignore_eos, ..Request::new(prompt) })
-    }
-}
-
 impl Generate {
     pub fn run(mut self) -> anyhow::Result<Status> {
-        let options = self.options_that_shape_results()?;
-        let text = self.prompt.unwrap_or_default();
-        let prompt =
-            if self.raw { Prompt::Text(text) } else { Prompt::Chat(Chat::from_prompt(self.system.as_deref(), &text)) };
-        let request = self.answer.request(prompt)?;
-        if let Some(input) = self.input {
-            let open = || {
-                interrupt::exit_at_once();
-                let input = Input::open(input)?;
-                let output = self.output.filter(|path| path.as_os_str() != "-");
-                ensure!(!self.resume || output.is_some(), "--resume needs an --output that is a file");
-                let output =
-                    output.map(|path| Output::open(path, self.resume, input.survey.as_ref(), options)).transpose()?;
-                Ok(FileJob { input, shard: self.shard.unwrap_or(FileShard::WHOLE), output })
-            };
-            return self.model.run(open, interrupt::catch, |runtime, job| job.run(runtime, request));
+        let mut request = self.answer.request()?;
+        request.sampling.logprobs = self.logprobs;
+        let request = options::check(request)?;
+        match self.input.take() {
+            Some(input) => self.answer_file(input, request),
+            None => self.answer_prompt(request),
         }
-        self.model.max_num_seqs = NonZeroUsize::new(1);
-        self.model.run(
-            || Ok(Instant::now()),
-            || (),
-            |runtime, started| answer(runtime, request, self.json, started.elapsed()),
-        )
+    }
+
+    fn answer_file(&self, input: PathBuf, defaults: Request) -> anyhow::Result<Status> {
+        let open = |amendments: &mut Amendments| {
+            interrupt::exit_at_once();
+            let defaults = Request { grammar: self.answer.grammar()?, ..defaults };
+            let input = Input::open(input)?;
+            amendments.lora.extend(input.survey.iter().flat_map(|survey| survey.summary.adapters.clone()));
+            let output = self.output.clone().filter(|path| path.as_os_str() != "-");
+            ensure!(!self.resume || output.is_some(), "--resume needs an --output that is a file");
+            let options = self.options_that_shape_results(&defaults)?;
+            let output = output.map(|path| Output::open(path, self.resume, input.survey.as_ref(), options));
+            Ok(FileJob { input, defaults, shard: self.shard.unwrap_or(FileShard::WHOLE), output: output.transpose()? })
+        };
+        self.model.run_amended(open, interrupt::catch, |runtime, job| {
+            self.answer.check_against(runtime)?;
+            job.run(runtime, self.model.name())
+        })
     }
 
     /// Those that were given, by name.
-    fn options_that_shape_results(&self) -> serde_json::Result<Map<String, Value>> {
+    fn options_that_shape_results(&self, defaults: &Request) -> serde_json::Result<Map<String, Value>> {
         // Through text, so that an f32 is its few digits, which read back exactly.
         let mut options: Map<String, Value> = serde_json::from_str(&serde_json::to_string(&self.answer)?)?;
         options.extend(self.model.options_that_shape_results());
-        options.insert("shard".into(), json!(self.shard));
-        options.retain(|_, value| ![json!(null), json!(false), json!([]), json!("auto")].contains(value));
+        options.extend([("logprobs".into(), json!(self.logprobs)), ("shard".into(), json!(self.shard))]);
+        if let Some(Grammar::JsonSchema(schema)) = &defaults.grammar {
+            // As text, since the order of its properties is that of the answer's.
+            options.insert("json_schema".into(), schema.to_string().into());
+        }
+        options.retain(|name, value| match name.as_str() {
+            "dtype" => value != "auto",
+            _ => ![json!(null), json!(false), json!([])].contains(value),
+        });
         Ok(options)
     }
-}
 
-fn answer(runtime: &LlmInferenceRuntime, request: Request, json: bool, loading: Duration) -> anyhow::Result<Status> {
-    let mut stdout = std::io::stdout().lock();
-    let mut print =
-        |text: &str| stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).context("cannot write the answer");
-    for event in runtime.submit(request)? {
-        match event {
-            Event::Token { text, .. } if !json => print(&text)?,
-            Event::Token { .. } => {}
-            Event::Done(outcome) => {
-                let response = outcome?;
-                let summary = timings(&response, loading);
-                print(&if json { result::line(0, None, Ok(response)) } else { "\n".into() })?;
-                let _ = writeln!(std::io::stderr(), "{summary}");
+    fn answer_prompt(mut self, mut request: Request) -> anyhow::Result<Status> {
+        self.model.for_one_request();
+        let text = self.prompt.take().unwrap_or_default();
+        let system = self.system.iter().map(|system| json!({"role": "system", "content": system}));
+        let chat = Chat::new(system.chain([options::user_message(self.image.len(), &text)]).collect());
+        request.prompt = if self.raw { Prompt::Text(text) } else { Prompt::Chat(chat) };
+        let prepare = || {
+            request.grammar = self.answer.grammar()?;
+            for path in &self.image {
+                let image = options::read_image(path).with_context(|| format!("cannot read {}", path.display()))?;
+                request.images.push(image.into());
+            }
+            Ok((request, Instant::now()))
+        };
+        self.model.run(prepare, || (), |runtime, (request, started)| self.stream(runtime, request, started.elapsed()))
+    }
+
+    fn stream(&self, runtime: &LlmInferenceRuntime, request: Request, loading: Duration) -> anyhow::Result<Status> {
+        self.answer.check_against(runtime)?;
+        let asked = Asked::of(runtime, &request);
+        // Under a schema, standard output is only the JSON.
+        let parser = request.grammar.as_ref().and_then(|_| print::reply_parser(runtime, &request));
+        let mut printer = (!self.json).then(|| Printer::new(parser));
+        for event in runtime.submit(request)? {
+            match event {
+                Event::Token { text, .. } => printer.as_mut().map_or(Ok(()), |printer| printer.push(text))?,
+                Event::Done(outcome) => {
+                    let response = outcome?;
+                    match printer.take() {
+                        Some(printer) => drop(printer.finish()?),
+                        None => print::print(&result::line(0, None, asked.clone(), Ok(&response))?)?,
+                    }
+                    let timings = print::timings(&response);
+                    let _ = writeln!(std::io::stderr(), "loaded in {:.2} s; {timings}", loading.as_secs_f64());
+                }
             }
         }
+        Ok(Status::SUCCESS)
     }
-    Ok(Status::SUCCESS)
-}
-
-fn timings(response: &Response, loading: Duration) -> String {
-    let (tokens, first) = (response.token_ids.len(), response.time_to_first_token);
-    let rate = (tokens - 1) as f64 / (response.time_to_last_token - first).as_secs_f64();
-    let rate = if tokens > 1 { format!(" at {rate:.1} tokens/s") } else { String::new() };
-    format!(
-        "loaded in {:.2} s; {} prompt tokens in {:.1} ms; {tokens} generated{rate}",
-        loading.as_secs_f64(),
-        response.prompt_tokens,
-        first.as_secs_f64() * 1e3
-    )
 }

@@ -1,5 +1,6 @@
 //! The `--output` file, and the record beside it that lets a later run finish it.
 
+use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -20,6 +21,9 @@ struct Record {
     format: u32,
     input: String,
     model: String,
+    /// Each adapter's digest, by name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    adapters: BTreeMap<String, String>,
     /// Only the options that were given, so that a new option leaves old records valid.
     options: Map<String, Value>,
 }
@@ -67,8 +71,9 @@ impl Output {
             return Ok(Self { path, file, record: None, finished: None });
         }
         ensure!(!matches!(file.try_lock(), Err(TryLockError::WouldBlock)), "another job is writing to {name}");
+        let (model, adapters) = Default::default();
         let record =
-            input.map(|input| Record { format: FORMAT, input: input.sha256.clone(), model: String::new(), options });
+            input.map(|input| Record { format: FORMAT, input: input.sha256.clone(), model, adapters, options });
         if file.metadata()?.len() == 0 {
             let beside = record_path(&path);
             let is_foreign = std::fs::read(&beside)
@@ -81,21 +86,25 @@ impl Output {
             bail!("{name} exists already; {cure}name another --output");
         };
         let earlier =
-            read_record(&path, &wanted).and_then(|record| Ok((record, read_finished(&path, input.requests)?)));
+            read_record(&path, &wanted).and_then(|record| Ok((record, read_finished(&path, input.summary.requests)?)));
         let (record, finished) = earlier.with_context(|| format!("cannot resume {name}"))?;
         Ok(Self { path, file, record: Some(record), finished: Some(finished) })
     }
 
-    /// Checks or records the model, drops a torn last line, and returns the file to append to.
-    pub fn begin(self, model: String) -> anyhow::Result<(File, Finished)> {
+    /// Checks or records the model and its adapters, drops a torn last line, and returns the file to append to.
+    pub fn begin(self, model: String, adapters: BTreeMap<String, String>) -> anyhow::Result<(File, Finished)> {
         let Self { path, file, record, finished } = self;
         match (record, &finished) {
             (Some(record), Some(finished)) => {
                 ensure!(record.model == model, "cannot resume {}: it was begun with another model", path.display());
+                let mut names = record.adapters.keys().chain(adapters.keys());
+                if let Some(name) = names.find(|name| record.adapters.get(*name) != adapters.get(*name)) {
+                    bail!("cannot resume {}: it was begun with other adapters: {name:?} differs", path.display());
+                }
                 file.set_len(finished.bytes)?;
             }
             (Some(record), None) => {
-                let (path, text) = (record_path(&path), serde_json::to_string(&Record { model, ..record })?);
+                let (path, text) = (record_path(&path), serde_json::to_string(&Record { model, adapters, ..record })?);
                 let written =
                     File::create(&path).and_then(|mut file| writeln!(file, "{text}").and_then(|()| file.sync_all()));
                 written.with_context(|| format!("cannot write {}", path.display()))?;
