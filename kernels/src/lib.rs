@@ -4,6 +4,7 @@ pub mod cpu;
 pub mod cuda;
 pub mod decoder;
 mod dtype;
+pub mod peer;
 pub mod sampler;
 pub mod topk;
 

@@ -50,3 +50,11 @@ fn the_encoder_compiles() {
         spec.encoder_sources(target).iter().for_each(|source| compile(source, target));
     }
 }
+
+#[test]
+fn the_peer_exchange_compiles() {
+    let shapes = [(2, 4096, DType::Bf16), (3, 576, DType::F16), (8, 8192, DType::Bf16)].into_iter().cycle();
+    for (target, (ranks, hidden, dtype)) in Target::SUPPORTED.into_iter().zip(shapes) {
+        compile(&rankwise_kernels::peer::Shape { ranks, hidden, dtype }.source().unwrap(), target);
+    }
+}

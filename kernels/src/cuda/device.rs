@@ -35,6 +35,7 @@ pub struct Device(Arc<Context>);
 
 #[derive(Debug)]
 struct Context {
+    ordinal: usize,
     device: sys::CUdevice,
     context: sys::CUcontext,
     limits: DeviceLimits,
@@ -76,7 +77,7 @@ impl Device {
         let limits = read_limits(device)?;
         // SAFETY: `device` came from the driver.
         let context = unsafe { result::primary_ctx::retain(device) }?;
-        let opened = Self(Arc::new(Context { device, context, limits, allocated: AtomicUsize::new(0) }));
+        let opened = Self(Arc::new(Context { ordinal, device, context, limits, allocated: AtomicUsize::new(0) }));
         opened.bind()?;
         Ok(opened)
     }
@@ -119,9 +120,22 @@ impl Device {
         }
     }
 
+    pub(super) fn handle(&self) -> sys::CUdevice {
+        self.0.device
+    }
+
+    pub(super) fn context(&self) -> sys::CUcontext {
+        self.0.context
+    }
+
     /// What kernels may assume of this GPU.
     pub fn limits(&self) -> &DeviceLimits {
         &self.0.limits
+    }
+
+    /// The GPU's place among those that this process can see.
+    pub fn ordinal(&self) -> usize {
+        self.0.ordinal
     }
 
     /// The product's name, such as `NVIDIA H100 80GB HBM3`.
@@ -141,6 +155,15 @@ impl Device {
 
     pub(super) fn count_bytes(&self, bytes: isize) {
         self.0.allocated.fetch_add(bytes as usize, Ordering::Relaxed);
+    }
+
+    /// The bytes a second that the memory's clock and bus allow. A plain read gets a little less.
+    pub fn peak_bandwidth(&self) -> Result<f64> {
+        // SAFETY: the device came from the driver.
+        let read = |attribute| unsafe { result::device::get_attribute(self.0.device, attribute) }.map(f64::from);
+        let kilohertz = read(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        // Data moves on both edges of the clock.
+        Ok(2e3 * kilohertz * read(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8.0)
     }
 
     /// Free and total memory, in bytes.

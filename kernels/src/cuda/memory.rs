@@ -136,6 +136,11 @@ impl<T: Pod> Buffer<T> {
         self.ptr
     }
 
+    /// The device that holds it.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len

@@ -9,6 +9,7 @@ mod error;
 mod kernel;
 mod library;
 mod memory;
+mod peer;
 mod stream;
 mod tensor_map;
 
@@ -18,5 +19,6 @@ pub use error::{CudaError, Result};
 pub use kernel::{Kernel, Launch, Module};
 pub use library::Library;
 pub use memory::{Buffer, DevicePtr, Pinned};
+pub use peer::{Imported, IpcHandle};
 pub use stream::{Event, Graph, Stream};
 pub use tensor_map::TensorMap;

@@ -1,5 +1,6 @@
 //! Streams, events and graphs.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::{result, sys};
@@ -11,6 +12,8 @@ use super::{CudaError, Device, Result};
 pub struct Stream {
     stream: sys::CUstream,
     owned: bool,
+    /// The stream that this one is a view of.
+    _origin: Option<Arc<Stream>>,
     device: Device,
 }
 
@@ -24,7 +27,7 @@ impl Stream {
     pub fn new(device: &Device) -> Result<Self> {
         device.bind()?;
         let stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;
-        Ok(Self { stream, owned: true, device: device.clone() })
+        Ok(Self { stream, owned: true, _origin: None, device: device.clone() })
     }
 
     /// Borrows the caller's stream.
@@ -32,7 +35,33 @@ impl Stream {
     /// # Safety
     /// `stream` must be null or a stream of `device`'s primary context that outlives the result.
     pub unsafe fn borrowed(device: &Device, stream: *mut std::ffi::c_void) -> Self {
-        Self { stream: stream.cast(), owned: false, device: device.clone() }
+        Self { stream: stream.cast(), owned: false, _origin: None, device: device.clone() }
+    }
+
+    /// Takes the caller's stream, and destroys it at the end if it is `owned`. Fails, leaving it to the caller, if it
+    /// is a default stream, which graphs cannot capture, or of another context than `device`'s primary one.
+    ///
+    /// # Safety
+    /// `stream` must be null or a stream that outlives the result.
+    pub unsafe fn checked(device: &Device, stream: *mut std::ffi::c_void, owned: bool) -> Result<Self> {
+        let refuse = |reason: &str| Err(CudaError::Unsupported(reason.into()));
+        // Null, `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`.
+        if stream.addr() <= 2 {
+            return refuse("a rank cannot run on a default stream; give it one from cudaStreamCreate");
+        }
+        let mut context = std::ptr::null_mut();
+        // SAFETY: the caller vouches for the stream, and the call writes one handle.
+        unsafe { sys::cuStreamGetCtx(stream.cast(), &mut context) }.result()?;
+        if context != device.context() {
+            return refuse("the stream is not of that GPU's primary context; create it after cudaSetDevice");
+        }
+        Ok(Self { stream: stream.cast(), owned, _origin: None, device: device.clone() })
+    }
+
+    /// The same stream under another handle of its GPU, which then counts what is allocated for the stream.
+    pub fn on(self: &Arc<Self>, device: &Device) -> Self {
+        assert_eq!(device.context(), self.device.context());
+        Self { stream: self.stream, owned: false, _origin: Some(self.clone()), device: device.clone() }
     }
 
     /// The driver's handle.
