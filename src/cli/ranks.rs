@@ -109,7 +109,7 @@ impl RankOptions {
         } else if (self.needs_launcher() || self.job.log_dir.is_some() || self.job.timeout.is_some()) && !is_launched {
             JobOptions::one_process()?
         } else {
-            Reporter::get().inspect(|launcher| launcher.answer_status(status::progress));
+            self.begin_ranks();
             return Ok(conclude(work(Ranks::InProcess(n_ranks)), None));
         };
         let mut job = self.job.job(None, vec![RANK_SUBCOMMAND.into()], layout, Console::Leader)?;
@@ -123,8 +123,15 @@ impl RankOptions {
         self.job.chooses_nodes() || !self.job.hosts.variables.is_empty() || self.job.max_restarts > 0
     }
 
-    fn run_as_rank(&self, starter: &Starter, work: impl FnOnce(Ranks) -> anyhow::Result<Status>) -> Status {
+    /// The first thing that a process does if it is to run ranks.
+    fn begin_ranks(&self) {
+        // SAFETY: no thread has been started.
+        unsafe { rankwise::backend::cuda::configure_nccl(self.interface().as_deref()) };
         Reporter::get().inspect(|launcher| launcher.answer_status(status::progress));
+    }
+
+    fn run_as_rank(&self, starter: &Starter, work: impl FnOnce(Ranks) -> anyhow::Result<Status>) -> Status {
+        self.begin_ranks();
         let joined = match self.join(starter) {
             Ok(joined) => joined,
             Err(error) => return conclude(Err(error), None),

@@ -7,6 +7,7 @@ use std::time::Duration;
 pub use super::plan::ParallelPlan;
 use super::{ContextCacheConfig, RuntimeError, SpecDecodeDraftingConfig, VisualPrunerConfig};
 use crate::DType;
+use crate::backend::cuda::CudaResources;
 use crate::comm::{DEFAULT_TIMEOUT, Joined};
 
 /// A kind of device.
@@ -89,6 +90,8 @@ pub struct ParallelExecutionConfig {
     pub local_ranks: Vec<usize>,
     /// The GPU of each of this process's ranks. If empty, the ranks on a node take its GPUs in turn.
     pub local_rank_devices: Vec<usize>,
+    /// The caller's own CUDA stream and NCCL communicators for each of this process's ranks. If empty, they make theirs.
+    pub local_rank_resources: Vec<CudaResources>,
     /// How long a rank may keep the others waiting, unless the ranks are the job's processes, which have their own.
     pub comm_timeout: Duration,
     /// The network interface between the nodes, such as `eth0`. By default whichever leads to the others.
@@ -111,6 +114,7 @@ impl ParallelExecutionConfig {
             job: None,
             local_ranks: Vec::new(),
             local_rank_devices: Vec::new(),
+            local_rank_resources: Vec::new(),
             comm_timeout: DEFAULT_TIMEOUT,
             interface: None,
         }

@@ -1,9 +1,23 @@
 //! Exchanges between the GPUs of a tensor group, and between the stages of a pipeline.
 
 use rankwise_kernels::cuda::{DevicePtr, Stream};
+use rankwise_kernels::decoder::{RmsNorm, RowKernels};
 
 use crate::backend::Result;
 use crate::comm::{HostComm, RedOp};
+
+/// Rows of the residual stream to sum over the ranks and then to norm.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    /// How many there are.
+    pub rows: usize,
+    /// The values in each.
+    pub hidden: usize,
+    /// Where they are, and their norm.
+    pub norm: RmsNorm,
+    /// Whether a kernel may start before the one that makes them has ended.
+    pub dependent: bool,
+}
 
 /// Collectives on device memory, ordered on a stream. Every rank makes the same calls in the same order.
 pub trait DeviceCollectives {
@@ -19,11 +33,27 @@ pub trait DeviceCollectives {
     /// `all` must hold `bytes × n_ranks` bytes until the stream has passed the call.
     unsafe fn all_gather(&self, stream: &Stream, all: DevicePtr<u8>, bytes: usize) -> Result<()>;
 
-    /// Replaces `values` with their sums over the ranks.
+    /// Replaces `values`, which are whole rows, with their sums over the ranks.
     ///
     /// # Safety
     /// `values` must hold `len` elements until the stream has passed the call.
     unsafe fn sum(&self, stream: &Stream, values: DevicePtr<f32>, len: usize) -> Result<()>;
+
+    /// Replaces the rows with their sums over the ranks, and norms those.
+    ///
+    /// # Safety
+    /// The arrays must have their documented sizes until the stream has passed the call.
+    unsafe fn sum_and_norm(&self, stream: &Stream, kernels: &RowKernels, terms: Terms) -> Result<()> {
+        let (Terms { rows, hidden, norm, dependent }, is_alone) = (terms, self.n_ranks() == 1);
+        // SAFETY: the caller vouches for the arrays.
+        unsafe {
+            if !is_alone && rows > 0 {
+                self.sum(stream, norm.residual, rows * hidden)?;
+            }
+            // A sum may end in something other than a kernel.
+            Ok(kernels.rms_norm(stream, rows, dependent && is_alone, norm)?)
+        }
+    }
 
     /// Whether a step that uses these collectives can be captured in a graph.
     fn can_capture(&self) -> bool;

@@ -6,13 +6,17 @@ mod collectives;
 mod encoder;
 mod graphs;
 mod group;
+mod memory;
 mod nccl;
 mod pass;
+mod peers;
+mod resources;
 mod sampler;
 mod steps;
 #[cfg(test)]
 mod tests;
 mod upload;
+mod watcher;
 
 use std::sync::Arc;
 
@@ -20,11 +24,13 @@ use rankwise_kernels::cuda::{Buffer, Device, Stream};
 use rankwise_kernels::decoder::PAGE_TOKENS;
 
 use self::adapters::AdapterSizes;
-pub use self::collectives::{DeviceCollectives, HostStaged};
+pub use self::collectives::{DeviceCollectives, HostStaged, Terms};
 use self::encoder::Encoder;
 use self::graphs::Launches;
-use self::group::MemoryShare;
-pub use self::nccl::has_nccl;
+pub use self::group::{Connection, Messages, Route};
+use self::memory::MemoryShare;
+pub use self::nccl::{configure_nccl, has_nccl};
+pub use self::resources::{CudaResources, CudaStream, NcclCommunicator, Ownership};
 pub use self::sampler::{DeviceSampler, SampleRow, SamplerPlan};
 use self::steps::Steps;
 pub use self::upload::CudaLinear;
@@ -79,10 +85,22 @@ impl CudaBackend {
     /// Opens GPU `ordinal` for a shard, on this thread, taking at most `utilization` of its memory. Every rank of the
     /// job calls it together.
     pub fn new(geometry: Geometry, limits: Limits, groups: Groups, ordinal: usize, utilization: f64) -> Result<Self> {
+        Self::with_resources(geometry, limits, groups, ordinal, utilization, &CudaResources::default())
+    }
+
+    /// Like [`Self::new`], with the caller's stream and NCCL communicators where it has them.
+    pub fn with_resources(
+        geometry: Geometry,
+        limits: Limits,
+        groups: Groups,
+        ordinal: usize,
+        utilization: f64,
+        resources: &CudaResources,
+    ) -> Result<Self> {
         let device = Device::open(ordinal)?;
         tracing::info!("GPU {ordinal}: {}", device.name()?);
         let memory = MemoryShare::new(&groups.all, &device, utilization)?;
-        Self::on_stream(geometry, limits, groups, Arc::new(Stream::new(&device)?), memory)
+        Self::on_stream(geometry, limits, groups, resources.stream_on(&device)?, memory, resources)
     }
 
     fn on_stream(
@@ -91,10 +109,11 @@ impl CudaBackend {
         groups: Groups,
         stream: Arc<Stream>,
         memory: MemoryShare,
+        resources: &CudaResources,
     ) -> Result<Self> {
         let (all, dtype) = (groups.all.clone(), geometry.dtype);
         let engine = match geometry.role {
-            Role::Decoder => Engine::Decoder(Box::new(Steps::new(&stream, geometry, limits, groups)?)),
+            Role::Decoder => Engine::Decoder(Box::new(Steps::new(&stream, geometry, limits, groups, resources)?)),
             Role::Encoder => Engine::Encoder(Box::new(Encoder::new(&stream, &geometry, limits)?)),
         };
         Ok(Self { all, engine, uploader: None, adapter_sizes: AdapterSizes::default(), dtype, memory, stream })
@@ -124,7 +143,7 @@ impl Backend for CudaBackend {
     const STEPS_IN_FLIGHT: usize = STEPS_IN_FLIGHT;
 
     fn sibling(&self, geometry: Geometry, limits: Limits) -> Result<Self> {
-        Self::on_stream(geometry, limits, Groups::alone(), self.stream.clone(), self.memory)
+        Self::on_stream(geometry, limits, Groups::alone(), self.stream.clone(), self.memory, &CudaResources::default())
     }
 
     fn spare_memory(&mut self) -> Result<u64> {

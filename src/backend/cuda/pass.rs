@@ -8,6 +8,7 @@ use rankwise_kernels::decoder::{
 
 use super::adapters::{AdapterSizes, Adapters};
 use super::batch::{Arrays, Batch, Layout, Needed, Shape};
+use super::collectives::Terms;
 use super::{CudaLinear, DeviceCollectives};
 use crate::backend::{Acceptance, Activation, Attention, BackendError, Geometry, Limits, Norm, Result};
 use crate::{Adapter, DType};
@@ -260,7 +261,7 @@ impl Pass {
         let output = Output::Sums { sums: residual, add: collectives.rank() == 0, fold };
         self.project(stream, linear, input, output)?;
         self.live.folded_epsilon = folds.then_some(norm.epsilon);
-        if folds { Ok(()) } else { self.reduce_and_norm(stream, collectives, norm, alone) }
+        if folds { Ok(()) } else { self.reduce_and_norm(stream, collectives, norm, true) }
     }
 
     /// Sums the residual over the ranks, and norms it in a kernel that may be `dependent` on the one before.
@@ -271,23 +272,27 @@ impl Pass {
         norm: &Norm<Buffer<f32>>,
         dependent: bool,
     ) -> Result<()> {
-        let Live { tokens, residual, .. } = self.live;
-        if collectives.n_ranks() > 1 && tokens > 0 {
-            // SAFETY: see the type.
-            unsafe { collectives.sum(stream, residual, tokens * self.geometry.hidden) }?;
-        }
-        self.norm(stream, norm, dependent)
+        let terms =
+            Terms { rows: self.live.tokens, hidden: self.geometry.hidden, norm: self.rms_norm(norm)?, dependent };
+        // SAFETY: see the type.
+        unsafe { collectives.sum_and_norm(stream, &self.rows, terms) }
     }
 
     pub fn norm(&self, stream: &Stream, norm: &Norm<Buffer<f32>>, dependent: bool) -> Result<()> {
+        // SAFETY: see the type.
+        Ok(unsafe { self.rows.rms_norm(stream, self.live.tokens, dependent, self.rms_norm(norm)?) }?)
+    }
+
+    fn rms_norm(&self, norm: &Norm<Buffer<f32>>) -> Result<RmsNorm> {
         if norm.bias.is_some() {
             return Err(BackendError::Unsupported("a decoder on the GPU cannot use layer norms".into()));
         }
-        let Live { tokens, residual, .. } = self.live;
-        let parameters =
-            RmsNorm { residual, weight: norm.weight.ptr(), normed: self.normed.ptr(), epsilon: norm.epsilon };
-        // SAFETY: see the type.
-        Ok(unsafe { self.rows.rms_norm(stream, tokens, dependent, parameters) }?)
+        Ok(RmsNorm {
+            residual: self.live.residual,
+            weight: norm.weight.ptr(),
+            normed: self.normed.ptr(),
+            epsilon: norm.epsilon,
+        })
     }
 
     pub fn project_logits(&mut self, stream: &Stream, head: &CudaLinear) -> Result<()> {

@@ -11,7 +11,9 @@ use super::batch::Batch;
 use super::collectives::StageLink;
 use super::graphs::{Graphs, Launches};
 use super::pass::Pass;
-use super::{CudaLinear, DeviceCollectives, DeviceSampler, STEPS_IN_FLIGHT, SamplerPlan, group};
+use super::{
+    CudaLinear, CudaResources, DeviceCollectives, DeviceSampler, Messages, STEPS_IN_FLIGHT, SamplerPlan, group,
+};
 use crate::backend::{
     BackendError, Embedded, Geometry, Groups, Input, Limits, Norm, Observation, Outcome, Result, Sample, Step,
 };
@@ -61,8 +63,15 @@ pub(super) struct Steps {
 
 impl Steps {
     /// *Collective over the job.*
-    pub fn new(stream: &Arc<Stream>, geometry: Geometry, limits: Limits, groups: Groups) -> Result<Self> {
-        let (device, most_values) = (stream.device(), limits.max_step_tokens * geometry.hidden);
+    pub fn new(
+        stream: &Arc<Stream>,
+        geometry: Geometry,
+        limits: Limits,
+        groups: Groups,
+        resources: &CudaResources,
+    ) -> Result<Self> {
+        let device = stream.device();
+        let messages = Messages { hidden: geometry.hidden, dtype: geometry.dtype, most_rows: limits.max_step_tokens };
         let sampler = groups.samples().then(|| {
             DeviceSampler::new(
                 stream,
@@ -78,12 +87,14 @@ impl Steps {
             let (words, done) = (Pinned::zeroed(device, pass.words.len())?, Event::new(device)?);
             Ok(Flight { index, words, done, outcomes: 0..0, observations: Vec::new() })
         });
+        let flights = flights.collect::<Result<_>>()?;
+        let (collectives, stages) = group::connect(&groups, stream, messages, resources)?;
         Ok(Self {
             graphs: Graphs::default(),
-            flights: flights.collect::<Result<_>>()?,
+            flights,
             submitted: 0,
-            collectives: group::connect(&groups.tensor, stream, most_values)?,
-            stages: group::connect_stages(&groups, stream, most_values)?,
+            collectives,
+            stages,
             pass,
             sampler,
             adapters: vec![None; limits.max_seqs],

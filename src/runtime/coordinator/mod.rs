@@ -15,7 +15,7 @@ use super::plan::{ParallelPlan, Placement, RankPlan, Setup};
 use super::rank::LlmRankRuntime;
 use super::{DeviceKind, ModelArtifacts, RuntimeConfig, RuntimeError, activity};
 use crate::backend::cpu::CpuBackend;
-use crate::backend::cuda::CudaBackend;
+use crate::backend::cuda::{CudaBackend, CudaResources};
 use crate::backend::{self, Backend, Groups, Limits};
 use crate::comm::{CommError, HostComm};
 use crate::model::Adapters;
@@ -66,7 +66,8 @@ impl RuntimeCoordinator {
             let desks = (0..replicas).filter(|_| rank == 0).map(|replica| Desk::new(threads.front.clone(), replica));
             let thread = setup.for_rank(artifacts.config(), &plan, rank, ordinal).and_then(|plan| {
                 let (comm, assets, loaded) = (comm.clone(), assets.clone(), report.clone());
-                let task = RankTask { comm, plan, assets, loaded, desks: desks.collect() };
+                let resources = config.parallel.local_rank_resources.get(index).cloned().unwrap_or_default();
+                let task = RankTask { comm, plan, resources, assets, loaded, desks: desks.collect() };
                 let thread = std::thread::Builder::new().name(format!("rank-{rank}"));
                 thread.spawn(move || task.run()).map_err(|_| RuntimeError::Thread(rank))
             });
@@ -153,6 +154,7 @@ struct RankTask {
     /// The group of all ranks.
     comm: HostComm,
     plan: RankPlan,
+    resources: CudaResources,
     assets: Arc<Assets>,
     loaded: Sender<Limits>,
     /// Rank 0 has one for each replica, and the others none.
@@ -166,14 +168,17 @@ impl RankTask {
         let ended = match self.plan.placement {
             Placement::Cpu { threads } => self.run_on(|groups| CpuBackend::new(geometry, limits, groups, threads)),
             Placement::Cuda { ordinal, utilization } => {
-                self.run_on(|groups| CudaBackend::new(geometry, limits, groups, ordinal, utilization))
+                let resources = self.resources.clone();
+                self.run_on(|groups| {
+                    CudaBackend::with_resources(geometry, limits, groups, ordinal, utilization, &resources)
+                })
             }
         };
         ended.inspect_err(|error| _ = comm.abort(error))
     }
 
     fn run_on<B: Backend>(self, open: impl FnOnce(Groups) -> backend::Result<B>) -> Result<(), RuntimeError> {
-        let Self { comm, plan, assets, loaded, desks } = self;
+        let Self { comm, plan, assets, loaded, desks, .. } = self;
         let loading = comm.busy();
         activity::note_placement(plan.placement);
         let groups = muster::groups(&comm, &plan)?;

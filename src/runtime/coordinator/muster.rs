@@ -60,9 +60,10 @@ fn local_ranks(parallel: &ParallelExecutionConfig, processes: &HostComm) -> Resu
     if count > MOST_LOCAL_RANKS {
         return refuse(format!("one process cannot run {count} ranks; use at most {MOST_LOCAL_RANKS}"));
     }
-    let devices = parallel.local_rank_devices.len();
-    if devices > 0 && devices != count {
-        return refuse(format!("{devices} devices are named for this process's {count} ranks"));
+    let lists =
+        [(parallel.local_rank_devices.len(), "devices"), (parallel.local_rank_resources.len(), "sets of resources")];
+    if let Some((len, what)) = lists.into_iter().find(|(len, _)| ![0, count].contains(len)) {
+        return refuse(format!("{len} {what} are named for this process's {count} ranks"));
     }
     Ok(if named.is_empty() { (processes.rank() * count..).take(count).collect() } else { named.clone() })
 }
