@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use rankwise::comm::{HostComm, Starter, Transport};
+use rankwise::comm::{Starter, Transport};
 
 use self::measure::{Contender, Native};
 use crate::cli::exit::Status;
@@ -44,22 +44,12 @@ impl Comm {
         }
         self.ranks.run(|ranks| {
             match ranks {
-                Ranks::InProcess(n_ranks) => self.on_threads(n_ranks)?,
+                Ranks::InProcess(n_ranks) => super::on_threads(n_ranks, self.ranks.timeout(), |comm| {
+                    measure::compare(comm, &[("thread", comm as &dyn Contender)], self.json)
+                })?,
                 Ranks::Joined(joined) => measure::in_job(&joined, transport, native.as_ref(), self.json)?,
             }
             Ok(Status::SUCCESS)
-        })
-    }
-
-    fn on_threads(&self, n_ranks: usize) -> anyhow::Result<()> {
-        let (comms, json) = (HostComm::try_threads(n_ranks, self.ranks.timeout())?, self.json);
-        std::thread::scope(|scope| {
-            let start =
-                |comm| scope.spawn(move || measure::compare(&comm, &[("thread", &comm as &dyn Contender)], json));
-            let threads: Vec<_> = comms.into_iter().map(start).collect();
-            threads
-                .into_iter()
-                .try_for_each(|rank| rank.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         })
     }
 

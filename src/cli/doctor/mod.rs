@@ -1,13 +1,12 @@
-//! `rankwise doctor`: checks each node as a job would find it, and then that the nodes can form a group.
+//! `rankwise doctor`: checks each node as a job would find it, and then how fast the nodes exchange.
 
+mod group;
 mod node;
 
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::Context;
 use clap::{Args, ValueEnum};
-use rankwise::comm::{self, JoinOptions};
 use rankwise_kernels::cuda::Device;
 use rankwise_launcher::{Console, Demand, Error, Hosts, Job, Site};
 
@@ -19,7 +18,8 @@ use super::ranks;
 /// The arguments that make a node print how many GPUs it has.
 pub const COUNT_GPUS: [&str; 3] = ["doctor", "--probe", "gpus"];
 
-const GROUP_TIMEOUT: Duration = Duration::from_secs(10);
+/// NCCL's start-up has no limit of its own.
+const GPU_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Check GPUs and libraries, here or on every host
 #[derive(Args)]
@@ -46,7 +46,9 @@ impl Doctor {
             None => return self.examine(),
             Some(Probe::Gpus) => writeln!(stdout, "{}", Device::count()?)?,
             Some(Probe::Node) => writeln!(stdout, "{}", serde_json::to_string(&node::examine())?)?,
-            Some(Probe::Group) => return Ok(ranks::conclude(self.form_group(), None)),
+            Some(Probe::Group) => {
+                return Ok(ranks::conclude(group::examine(self.hosts.interface).map(|()| Status::SUCCESS), None));
+            }
         }
         Ok(Status::SUCCESS)
     }
@@ -75,50 +77,31 @@ impl Doctor {
         if gpus.contains(&0) && gpus.iter().any(|&count| count > 0) {
             job.push(Finding::fault("only some nodes have GPUs", "leave the others out, or pass --device cpu"));
         }
-        if gpus.len() > 1 && gpus.len() == hosts.list().len() && job[0].cure.is_none() {
-            job.push(check_group(&hosts, site)?);
-        }
+        let forms_group = gpus.len() > 1 && gpus.len() == hosts.list().len() && job[0].cure.is_none();
         sections.push(("jobs".into(), job));
-        print(&sections)
-    }
-
-    fn form_group(&self) -> anyhow::Result<Status> {
-        let interface = self.hosts.interface.clone();
-        let joined = comm::join(&JoinOptions { timeout: GROUP_TIMEOUT, interface, ..JoinOptions::default() })?;
-        joined.context("this process was not started as a rank")?.comm.sync(true)?;
-        Ok(Status::SUCCESS)
+        for (name, findings) in &sections {
+            writeln!(std::io::stdout(), "{name}")?;
+            findings.iter().try_for_each(Finding::print)?;
+        }
+        let fault = if forms_group { check_group(&hosts, site, !gpus.contains(&0))? } else { None };
+        fault.iter().try_for_each(Finding::print)?;
+        let mut findings = sections.iter().flat_map(|(_, findings)| findings).chain(&fault);
+        Ok(if findings.any(|finding| finding.cure.is_some()) { Status::FAILURE } else { Status::SUCCESS })
     }
 }
 
-/// Runs one rank on each host.
-fn check_group(hosts: &Hosts, site: Site) -> anyhow::Result<Finding> {
+/// Runs one rank on each host, which prints what it finds, and returns the fault if it fails.
+fn check_group(hosts: &Hosts, site: Site, on_gpus: bool) -> anyhow::Result<Option<Finding>> {
     let layout = hosts.lay_out(&Demand { per_node: Some(vec![1; hosts.list().len()]), ..Demand::default() })?;
-    let (n_nodes, args) = (layout.n_ranks(), ["doctor", "--probe", "group"].map(Into::into).into());
-    let (console, timeout) = (Console::Leader, Some(site.node_timeout + 2 * GROUP_TIMEOUT));
+    let args = ["doctor", "--probe", "group"].map(Into::into).into();
+    let for_gpus = if on_gpus { GPU_TIMEOUT } else { Duration::ZERO };
+    let (console, timeout) = (Console::Leader, Some(site.node_timeout + 2 * group::TIMEOUT + for_gpus));
     let job = Job { program: None, args, layout, site, log_dir: None, console, max_restarts: 0, timeout, drain: None };
     let problem = match job.run() {
-        Ok(outcome) if outcome.status() == 0 => return Ok(Finding::fine(format!("{n_nodes} nodes form a group"))),
+        Ok(outcome) if outcome.status() == 0 => return Ok(None),
         Ok(outcome) => outcome.report().unwrap_or_else(|| "the check was interrupted".into()),
         Err(error) => error.to_string(),
     };
     let cure = "allow TCP between the nodes on all ports, and name a network that they share with --interface";
-    Ok(Finding::fault(format!("the nodes cannot form a group: {problem}"), cure))
-}
-
-fn print(sections: &[(String, Vec<Finding>)]) -> anyhow::Result<Status> {
-    let (mut stdout, mut status) = (std::io::stdout().lock(), Status::SUCCESS);
-    for (name, findings) in sections {
-        writeln!(stdout, "{name}")?;
-        for Finding { text, cure } in findings {
-            let mark = if cure.is_some() { "FAULT" } else { "ok" };
-            writeln!(stdout, "  {mark:5}  {}", text.replace('\n', "\n       "))?;
-            if let Some(cure) = cure {
-                status = Status::FAILURE;
-                if !cure.is_empty() {
-                    writeln!(stdout, "         cure: {cure}")?;
-                }
-            }
-        }
-    }
-    Ok(status)
+    Ok(Some(Finding::fault(format!("the nodes cannot exchange: {problem}"), cure)))
 }

@@ -1,5 +1,6 @@
 //! The checks that one node makes of itself.
 
+use std::io::Write;
 use std::path::Path;
 
 use indicatif::HumanBytes;
@@ -23,6 +24,12 @@ impl Finding {
 
     pub fn fault(text: impl ToString, cure: impl ToString) -> Self {
         Self { text: text.to_string(), cure: Some(cure.to_string()) }
+    }
+
+    pub fn print(&self) -> std::io::Result<()> {
+        let (mut stdout, mark) = (std::io::stdout().lock(), if self.cure.is_some() { "FAULT" } else { "ok" });
+        writeln!(stdout, "  {mark:5}  {}", self.text.replace('\n', "\n       "))?;
+        self.cure.iter().filter(|cure| !cure.is_empty()).try_for_each(|cure| writeln!(stdout, "         cure: {cure}"))
     }
 }
 
