@@ -91,12 +91,9 @@ impl FeatureOptions {
         Ok(drafting)
     }
 
-    /// Those that are set and change answers, by name.
-    pub fn that_shape_results(&self) -> impl Iterator<Item = (&'static str, Value)> {
-        let adapters: BTreeMap<_, _> = self.lora.iter().cloned().collect();
-        let lora = (!adapters.is_empty()).then(|| ("lora", json!(adapters)));
-        let pruning = self.prune_visual.filter(|&ratio| ratio > 0.0).map(|ratio| ("prune_visual", json!(ratio)));
-        lora.into_iter().chain(pruning)
+    /// The one that changes answers, by name, if it is set. Adapters are told apart by their digests.
+    pub fn that_shape_results(&self) -> Option<(&'static str, Value)> {
+        self.prune_visual.filter(|&ratio| ratio > 0.0).map(|ratio| ("prune_visual", json!(ratio)))
     }
 }
 
