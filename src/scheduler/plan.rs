@@ -141,11 +141,11 @@ impl Scheduler {
         let mut passed = Vec::new();
         while plan.has_room()
             && passed.len() < self.free_slots.len()
+            && let Some(&slot) = self.free_slots.last()
             && let Some(mut entry) = self.waiting.pop_front()
         {
             match entry.look_up(&self.pool, self.running.len()) {
                 Ok(hits) => {
-                    let slot = self.free_slots.remove(self.free_slots.len() - 1);
                     let (sampling, adapter) = (entry.sequence.sampling(), entry.sequence.adapter);
                     plan.step.admitted.push(Admission { slot, sampling, adapter });
                     self.start(entry, slot, hits);
@@ -178,6 +178,7 @@ impl Scheduler {
             }
         }
         self.running.insert(entry.sequence.id, Running::new(entry, self.next_ticket, slot, hits, &mut self.pool));
+        self.free_slots.pop();
         self.next_ticket += 1;
     }
 }

@@ -61,8 +61,8 @@ impl Scheduler {
                 continue;
             };
             if flight.model == Model::Draft {
-                if let (Some(guesser), Some(guess)) = (&mut running.guesser, own.last()) {
-                    guesser.extend(guess, &running.entry.sequence);
+                if let (Some(drafter), Some(guess)) = (&mut running.drafter, own.last()) {
+                    drafter.extend(guess, &running.entry.sequence);
                 }
                 continue;
             }

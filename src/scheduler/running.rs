@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::pages::Pool;
 use super::queue::Entry;
-use super::speculation::Guesser;
+use super::speculation::{Drafter, Lookup};
 use super::{Sequence, Ticket, keys};
 use crate::backend::{Acceptance, Draft, Embedded, Feed, Input, PageGrant, Sample, Step};
 use crate::{Page, Slot};
@@ -22,7 +22,10 @@ pub(super) struct Running {
     pub drafts: Vec<Draft>,
     /// What became of its last drafts, until the ranks are told.
     pub acceptance: Option<Acceptance>,
-    pub guesser: Option<Guesser>,
+    /// Its n-grams, if they make its drafts.
+    pub lookup: Option<Lookup>,
+    /// Its state in the draft model, if that makes them.
+    pub drafter: Option<Drafter>,
     /// The tokens that it had when it took the slot.
     prefill_len: usize,
     /// How many of its pages the ranks know of.
@@ -46,7 +49,8 @@ impl Running {
             unseen: 0,
             drafts: Vec::new(),
             acceptance: None,
-            guesser: None,
+            lookup: None,
+            drafter: None,
             granted: 0,
         };
         running.take_pages(pool);

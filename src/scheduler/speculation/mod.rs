@@ -3,29 +3,23 @@
 mod estimates;
 mod model;
 mod ngram;
+mod rounds;
 
 use std::time::Duration;
 
 use self::estimates::{Cost, Odds, Timings};
-use self::model::{DraftStep, Drafter};
-use self::ngram::Lookup;
+pub(super) use self::model::Drafter;
+pub(super) use self::ngram::Lookup;
 use super::pages::Pool;
 use super::retire::{Fed, Flight};
 use super::{DraftSource, Model, Running, Sequence, SpecDecodeDraftingConfig, Terms};
 use crate::Token;
 use crate::backend::{Draft, Step};
-use crate::sampling::Sampled;
 
 /// Verifying must promise this many times the speed of a plain step, since the leader cannot run ahead of it.
 const LEAST_SPEEDUP: f64 = 1.03;
-/// A step of the draft model must promise to save this many times what it costs.
-const LEAST_RETURN: f64 = 1.15;
-/// The cost of the draft model beside the target's, until it has been timed.
-const USUAL_DRAFT_COST: f64 = 0.25;
 /// The share of the time that a draft model which does not pay may use to find out whether it would again.
 const PROBING_SHARE: f64 = 0.02;
-/// An answer is expected to go on for as many tokens as it has, and at least this many.
-const SHORTEST_HORIZON: usize = 32;
 
 /// A token that may come.
 struct Guess {
@@ -34,23 +28,6 @@ struct Guess {
     parent: Option<usize>,
     /// The chance that it is accepted: no more than its parent's.
     chance: f32,
-}
-
-/// One sequence's source of guesses.
-pub(super) struct Guesser(Source);
-
-enum Source {
-    Ngram(Lookup),
-    Model(Drafter),
-}
-
-impl Guesser {
-    /// Takes the outcome of a step of the draft model.
-    pub fn extend(&mut self, sampled: &Sampled, sequence: &Sequence) {
-        if let Source::Model(drafter) = &mut self.0 {
-            drafter.extend(sampled, sequence);
-        }
-    }
 }
 
 /// What must happen before a batch is fed.
@@ -95,7 +72,8 @@ impl Speculator {
     /// Gives drafts to the sequences of `batch`, which are about to decode. They leave a row, a pick and a page for each
     /// of the `running`.
     pub fn prepare(&mut self, batch: &mut [&mut Running], pool: &mut Pool, running: usize, busy: bool) -> Verdict {
-        batch.iter_mut().for_each(|member| self.follow(member, pool));
+        let answering = batch.iter_mut().filter(|member| member.entry.prefilled.is_none());
+        answering.for_each(|member| self.follow(member, pool));
         let room = self.terms.limits.max_picks.min(self.terms.limits.max_step_tokens) - running;
         // A step of the draft model would empty the pipeline.
         let may_draft = !(busy && self.terms.stages > 1 && self.config.adaptive);
@@ -119,21 +97,20 @@ impl Speculator {
         Verdict::Proceed
     }
 
-    /// Brings a sequence's guesser up to its tokens.
-    fn follow(&mut self, Running { entry, guesser, pages, .. }: &mut Running, pool: &mut Pool) {
+    /// Brings a sequence's source of guesses up to its tokens.
+    fn follow(&mut self, Running { entry, lookup, drafter, pages, .. }: &mut Running, pool: &mut Pool) {
         let Sequence { tokens, media, speculates: true, .. } = &entry.sequence else { return };
-        let (branches, is_ngram) = (self.config.drafting_top_k, self.config.source == DraftSource::Ngram);
-        // The draft model cannot see images.
-        if entry.prefilled.is_some() || !(is_ngram || media.is_empty()) {
-            return;
-        }
-        let Guesser(source) = guesser.get_or_insert_with(|| match is_ngram {
-            true => Guesser(Source::Ngram(Lookup::new(tokens, branches, self.odds.fork()))),
-            false => Guesser(Source::Model(Drafter::new(tokens.len(), branches, self.odds.fork()))),
-        });
-        match source {
-            Source::Ngram(lookup) => lookup.follow(tokens, &mut self.odds),
-            Source::Model(drafter) => drafter.follow(tokens, pages, pool, &mut self.odds),
+        let (branches, odds) = (self.config.drafting_top_k, &mut self.odds);
+        match self.config.source {
+            DraftSource::Ngram => {
+                lookup.get_or_insert_with(|| Lookup::new(tokens, branches, odds.fork())).follow(tokens, odds);
+            }
+            DraftSource::Model(_) if media.is_empty() => {
+                let drafter = drafter.get_or_insert_with(|| Drafter::new(tokens.len(), branches, odds.fork()));
+                drafter.follow(tokens, pages, pool, odds);
+            }
+            // The draft model cannot see images.
+            DraftSource::Model(_) => {}
         }
     }
 
@@ -141,74 +118,6 @@ impl Speculator {
     fn bounds(&self, sequence: &Sequence) -> (usize, usize) {
         let most = (self.config.verify_size - 1).min(sequence.max_len - 1 - sequence.tokens.len());
         (most, most.min(self.config.drafting_step))
-    }
-
-    /// The members for which the draft model should guess one token further.
-    fn choose_drafters(&mut self, batch: &mut [&mut Running], mut room: usize) -> Vec<usize> {
-        let target = self.target.cost().unwrap_or(Cost::USUAL);
-        let draft = self.target.cost().and(self.draft.cost()).unwrap_or(target.scaled(USUAL_DRAFT_COST));
-        let token_time = target.of(batch.len() as f64) / batch.len() as f64;
-        let (mut chosen, mut saving, mut nearest) = (Vec::new(), -LEAST_RETURN * draft.fixed, None);
-        let mut forced = !self.config.adaptive;
-        for (index, member) in batch.iter().enumerate() {
-            let (Some(Guesser(Source::Model(drafter))), sequence) = (&member.guesser, member.sequence()) else {
-                continue;
-            };
-            room = room.saturating_sub(drafter.depth());
-            let Some(chance) = drafter.prospect().filter(|_| drafter.depth() < self.bounds(sequence).1) else {
-                continue;
-            };
-            // Catching up is paid for by the rounds to come, of about two tokens each.
-            let len = sequence.tokens.len();
-            let rounds = (len - sequence.prompt_len).max(SHORTEST_HORIZON).min(sequence.max_len - len) as f64 / 2.0;
-            let cost = target.per_row + draft.per_row * (1.0 + drafter.lag() as f64 / rounds);
-            let worth = f64::from(chance) * token_time - LEAST_RETURN * cost;
-            if worth > 0.0 || drafter.probes || !self.config.adaptive {
-                chosen.push(index);
-                saving += worth;
-                forced |= drafter.probes;
-            }
-            if drafter.depth() == 0 && nearest.is_none_or(|(lag, _)| drafter.lag() < lag) {
-                nearest = Some((drafter.lag(), index));
-            }
-        }
-        if saving <= 0.0 && !forced {
-            let affordable = |&(lag, _): &(usize, usize)| self.credit >= draft.of(lag as f64 + 1.0);
-            chosen = nearest.filter(affordable).map(|(_, index)| index).into_iter().collect();
-            if let Some(Guesser(Source::Model(drafter))) =
-                chosen.first().and_then(|&index| batch[index].guesser.as_mut())
-            {
-                (drafter.probes, self.credit) = (true, 0.0);
-            }
-        }
-        chosen.truncate(room);
-        chosen
-    }
-
-    fn draft_step(
-        &self,
-        batch: &mut [&mut Running],
-        chosen: &[usize],
-        pool: &mut Pool,
-        spare: usize,
-    ) -> Option<Verdict> {
-        let depth = |member: &Running| match &member.guesser {
-            Some(Guesser(Source::Model(drafter))) => drafter.depth() + 1,
-            _ => 0,
-        };
-        let (mut plan, mut feeds) = (DraftStep::default(), Vec::new());
-        plan.spare_rows =
-            self.terms.limits.max_step_tokens - chosen.iter().map(|&index| depth(batch[index])).sum::<usize>();
-        for &index in chosen {
-            let (depth, member) = (depth(batch[index]), &mut *batch[index]);
-            if member.reserve(depth, pool, spare) == depth
-                && let Some(Guesser(Source::Model(drafter))) = &mut member.guesser
-                && drafter.feed(&member.entry.sequence, member.slot, &member.pages, pool, &mut plan)
-            {
-                feeds.extend(plan.step.feeds.last().map(|feed| Fed::new(member, feed)));
-            }
-        }
-        (!feeds.is_empty()).then_some(Verdict::Draft(plan.step, feeds))
     }
 
     /// The drafts of each member: the likeliest guesses of all, for as long as each raises the tokens per second.
@@ -220,10 +129,10 @@ impl Speculator {
         let mut offers = Vec::new();
         for (index, member) in batch.iter().enumerate() {
             let (sequence, (most, depth)) = (member.sequence(), self.bounds(member.sequence()));
-            let guesses = match &member.guesser {
-                Some(Guesser(Source::Ngram(lookup))) => lookup.guesses(&sequence.tokens, depth, floor),
-                Some(Guesser(Source::Model(drafter))) => drafter.guesses(),
-                None => continue,
+            let guesses = match (&member.lookup, &member.drafter) {
+                (Some(lookup), _) => lookup.guesses(&sequence.tokens, depth, floor),
+                (_, Some(drafter)) => drafter.guesses(),
+                _ => continue,
             };
             offers.extend(likeliest_first(&guesses, sequence).take(most).map(|(chance, draft)| (chance, index, draft)));
         }

@@ -30,7 +30,7 @@ struct Link {
 }
 
 /// The draft model's view of one sequence. It falls behind while it is not asked.
-pub(super) struct Drafter {
+pub(in crate::scheduler) struct Drafter {
     /// The sequence's length when the chain began.
     len: usize,
     /// How many of the sequence's tokens are in the draft model's cache.
@@ -61,7 +61,7 @@ pub(super) struct DraftStep {
 }
 
 impl Drafter {
-    pub fn new(len: usize, branches: usize, odds: Odds) -> Self {
+    pub(super) fn new(len: usize, branches: usize, odds: Odds) -> Self {
         let chain = Vec::new();
         Self {
             len,
@@ -78,7 +78,7 @@ impl Drafter {
     }
 
     /// Compares the chain with the tokens that are new, and skips the pages that others have filled.
-    pub fn follow(&mut self, tokens: &[Token], pages: &[Page], pool: &mut Pool, all: &mut Odds) {
+    pub(super) fn follow(&mut self, tokens: &[Token], pages: &[Page], pool: &mut Pool, all: &mut Odds) {
         if tokens.len() > self.len {
             for (index, (link, &token)) in self.chain.iter().zip(&tokens[self.len..]).enumerate() {
                 [ANY, link.class].into_iter().for_each(|class| self.odds.record(all, class, link.token == token));
@@ -103,17 +103,17 @@ impl Drafter {
     }
 
     /// The guesses in the chain.
-    pub fn depth(&self) -> usize {
+    pub(super) fn depth(&self) -> usize {
         self.chain.len()
     }
 
     /// The tokens to feed before the last.
-    pub fn lag(&self) -> usize {
+    pub(super) fn lag(&self) -> usize {
         (self.len - 1).saturating_sub(self.fed)
     }
 
     /// The chance that one more guess would be accepted, unless there can be none.
-    pub fn prospect(&self) -> Option<f32> {
+    pub(super) fn prospect(&self) -> Option<f32> {
         (!self.closed).then(|| self.reach() * self.odds.chance(ANY))
     }
 
@@ -123,7 +123,14 @@ impl Drafter {
 
     /// Adds the feed that makes the next guess, or catches up towards it. It takes up to `depth() + 1` rows and any
     /// spare ones. Returns whether there is one.
-    pub fn feed(&mut self, sequence: &Sequence, slot: Slot, pages: &[Page], pool: &Pool, plan: &mut DraftStep) -> bool {
+    pub(super) fn feed(
+        &mut self,
+        sequence: &Sequence,
+        slot: Slot,
+        pages: &[Page],
+        pool: &Pool,
+        plan: &mut DraftStep,
+    ) -> bool {
         let (last, penalized) = (self.len - 1, sequence.params.has_penalties());
         let (start, page_tokens) = (self.fed.min(last), pool.page_tokens());
         let wanted = self.len.min(start + 1 + plan.spare_rows);
@@ -192,7 +199,7 @@ impl Drafter {
     }
 
     /// The chain, with the siblings as its leaves.
-    pub fn guesses(&self) -> Vec<Guess> {
+    pub(super) fn guesses(&self) -> Vec<Guess> {
         let (mut guesses, mut parent) = (Vec::new(), None);
         for Link { token, chance, siblings, .. } in &self.chain {
             let own = guesses.len();

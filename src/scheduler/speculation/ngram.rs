@@ -28,7 +28,7 @@ fn class(len: usize) -> usize {
 }
 
 /// An index of one sequence by pairs of tokens.
-pub(super) struct Lookup {
+pub(in crate::scheduler) struct Lookup {
     /// The place after each pair's latest occurrence.
     latest: HashMap<[Token; 2], u32>,
     /// For each place, the one before it that follows the same pair, or 0.
@@ -40,7 +40,7 @@ pub(super) struct Lookup {
 }
 
 impl Lookup {
-    pub fn new(tokens: &[Token], branches: usize, odds: Odds) -> Self {
+    pub(super) fn new(tokens: &[Token], branches: usize, odds: Odds) -> Self {
         let latest = HashMap::with_capacity(tokens.len());
         let mut lookup = Self { latest, earlier: vec![0], matches: Vec::new(), branches, odds };
         (1..=tokens.len()).for_each(|len| lookup.index(&tokens[..len]));
@@ -49,7 +49,7 @@ impl Lookup {
     }
 
     /// Takes in the tokens that are new. Each tests the best match, drafted or not, so the odds cost nothing to learn.
-    pub fn follow(&mut self, tokens: &[Token], all: &mut Odds) {
+    pub(super) fn follow(&mut self, tokens: &[Token], all: &mut Odds) {
         for len in self.earlier.len()..=tokens.len() {
             self.matches.truncate(1);
             if let Some(best) = self.matches.first_mut() {
@@ -84,7 +84,7 @@ impl Lookup {
     }
 
     /// A chain of up to `depth` guesses for each match, as far as their chance is at least `floor`.
-    pub fn guesses(&self, tokens: &[Token], depth: usize, floor: f32) -> Vec<Guess> {
+    pub(super) fn guesses(&self, tokens: &[Token], depth: usize, floor: f32) -> Vec<Guess> {
         let (mut guesses, mut unclaimed) = (Vec::new(), 1.0);
         for &Match { place, len } in self.matches.iter().filter(|found| found.len > 0) {
             let (mut chance, mut parent) = (unclaimed, None);
