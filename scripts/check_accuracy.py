@@ -15,20 +15,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from make_checkpoint import model_class
+from transformers import AutoConfig, AutoProcessor
 from transformers.utils import logging
 
 PROMPT_LENGTHS = [1, 7, 33, 64, 129, 500, 1100, 2100]
+# For a vision-language model, the sizes of the pictures in each further prompt.
+PICTURE_SIZES = [[(1200, 280)], [(300, 800)], [(12, 9)], [(900, 200), (150, 700)]]
 ALTERNATIVES = 20
 MAX_RATIO = 2.0
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@dataclass(eq=False)
+class Prompt:
+    """One prompt, as fields of a request and as transformers takes it."""
+
+    fields: dict[str, Any]
+    tokens: list[int]
+    pixels: torch.Tensor | None = None
 
 
 @dataclass
 class Answer:
     """What Rankwise generated for one prompt."""
 
-    prompt: list[int]
+    prompt: Prompt
     tokens: list[int]
     # At each position, the log-probabilities of the token picked and of the alternatives.
     reported: list[dict[int, float]]
@@ -42,16 +54,37 @@ class Run:
     answers: list[Answer]
 
 
-def make_prompts(folder: Path, lengths: list[int], new_tokens: int) -> list[list[int]]:
+def make_prompts(folder: Path, lengths: list[int], new_tokens: int) -> list[Prompt]:
     config = AutoConfig.from_pretrained(folder)
+    text, image_token = config.get_text_config(), getattr(config, "image_token_id", None)
     generator = random.Random(0)
-    room = config.max_position_embeddings - new_tokens
-    return [generator.choices(range(config.vocab_size), k=min(length, room)) for length in lengths]
+    room = text.max_position_embeddings - new_tokens
+    words = [token for token in range(text.vocab_size) if token != image_token]
+    drawn = (generator.choices(words, k=min(length, room)) for length in lengths)
+    prompts = [Prompt({"prompt": tokens}, tokens) for tokens in drawn]
+    return prompts if image_token is None else prompts + make_picture_prompts(folder, image_token)
 
 
-def parse_answer(prompt: list[int], line: dict[str, Any], new_tokens: int) -> Answer:
+def make_picture_prompts(folder: Path, image_token: int) -> list[Prompt]:
+    # Text models are checked without Pillow.
+    from pictures import chat, data_url, draw, model_inputs
+
+    processor, question = AutoProcessor.from_pretrained(folder), "What is this?"
+    prompts = []
+    for seed, sizes in enumerate(PICTURE_SIZES):
+        pictures = [draw(*size, seed).picture for size in sizes]
+        inputs = model_inputs(processor, pictures, question)
+        # Fed an image token from the answer, transformers would look for another picture.
+        fields = {"messages": chat(list(map(data_url, pictures)), question), "logit_bias": {image_token: -100}}
+        prompts.append(Prompt(fields, inputs.input_ids[0].tolist(), inputs.pixel_values))
+    return prompts
+
+
+def parse_answer(prompt: Prompt, line: dict[str, Any], new_tokens: int) -> Answer:
     if "error" in line:
         raise ValueError(f"request {line['index']} was refused: {line['error']}")
+    if line["prompt_tokens"] != len(prompt.tokens):
+        raise ValueError(f"request {line['index']} has {line['prompt_tokens']} tokens, not {len(prompt.tokens)}")
     positions = line["logprobs"]
     if [position["token_id"] for position in positions] != line["token_ids"] or len(positions) != new_tokens:
         raise ValueError(f"request {line['index']} lacks tokens or their log-probabilities")
@@ -61,11 +94,13 @@ def parse_answer(prompt: list[int], line: dict[str, Any], new_tokens: int) -> An
     return Answer(prompt, line["token_ids"], reported)
 
 
-def generate(folder: Path, prompts: list[list[int]], arguments: str, args: argparse.Namespace) -> Run:
-    options = {"max_tokens": args.new_tokens, "temperature": 0, "ignore_eos": True, "logprobs": ALTERNATIVES}
+def generate(folder: Path, prompts: list[Prompt], arguments: str, args: argparse.Namespace) -> Run:
+    options = {"max_tokens": args.new_tokens, "temperature": 0, "ignore_eos": True, "repetition_penalty": 1}
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as requests:
         for prompt in prompts:
-            print(json.dumps({"prompt": prompt, "repetition_penalty": 1} | options), file=requests, flush=True)
+            is_chat = "messages" in prompt.fields
+            logprobs = {"logprobs": True, "top_logprobs": ALTERNATIVES} if is_chat else {"logprobs": ALTERNATIVES}
+            print(json.dumps(prompt.fields | options | logprobs), file=requests, flush=True)
         command = [args.rankwise, "generate", "--model", str(folder), "--input", requests.name, *shlex.split(arguments)]
         output = subprocess.run(command, stdout=subprocess.PIPE, timeout=args.timeout, check=True).stdout
     lines = zip(prompts, map(json.loads, output.splitlines()), strict=True)
@@ -76,23 +111,27 @@ class Reference:
     """A model in transformers, loaded once and run in any type."""
 
     def __init__(self, folder: Path) -> None:
-        model: Any = AutoModelForCausalLM.from_pretrained(folder)
+        model: Any = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder)
         self.model = model.to(DEVICE)
         self.stored = [parameter.data for parameter in self.model.parameters()]
         self.stored_dtype = self.model.dtype
-        self.known: dict[tuple[torch.dtype, tuple[int, ...]], torch.Tensor] = {}
+        self.known: dict[tuple[torch.dtype, Prompt, tuple[int, ...]], torch.Tensor] = {}
 
     def logprobs(self, answer: Answer, dtype: torch.dtype) -> torch.Tensor:
         """Return the log-probabilities, [tokens, vocab], from which each token of the answer is picked."""
-        fed = tuple(answer.prompt + answer.tokens[:-1])
-        if (dtype, fed) not in self.known:
+        fed = tuple(answer.prompt.tokens + answer.tokens[:-1])
+        key = (dtype, answer.prompt, fed)
+        if key not in self.known:
             if self.model.dtype != dtype:
                 # Only the parameters: the rope's frequencies stay in float32, as they do in a model loaded in `dtype`.
                 for parameter, stored in zip(self.model.parameters(), self.stored, strict=True):
                     parameter.data = stored.to(dtype)
-            output = self.model(torch.tensor([fed], device=DEVICE), logits_to_keep=len(answer.tokens), use_cache=False)
-            self.known[dtype, fed] = output.logits[0].float().log_softmax(-1).cpu()
-        return self.known[dtype, fed]
+            inputs = {"input_ids": torch.tensor([fed], device=DEVICE)}
+            if answer.prompt.pixels is not None:
+                inputs["pixel_values"] = answer.prompt.pixels.to(DEVICE)
+            output = self.model(**inputs, logits_to_keep=len(answer.tokens), use_cache=False)
+            self.known[key] = output.logits[0].float().log_softmax(-1).cpu()
+        return self.known[key]
 
     def at_reported(self, run: Run, dtype: torch.dtype) -> torch.Tensor:
         """Return the log-probability of every token that the run reported, in its order."""
@@ -185,6 +224,7 @@ def main() -> None:
     logging.disable_progress_bar()
     torch.set_grad_enabled(False)
     torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
     # cuDNN's attention builds a plan for each new length, which takes longer than the check itself.
     torch.backends.cuda.enable_cudnn_sdp(False)
     for folder, finished in runs.items():

@@ -30,7 +30,7 @@ from transformers import AutoProcessor
 VISION = FIXTURES / "vision"
 PICTURES = {"wide.png": (640, 240), "tall.webp": (200, 520), "tiny.png": (12, 9)}
 SHOWN = [["wide.png"], ["tall.webp"], ["tiny.png"], ["tall.webp", "wide.png"]]
-QUESTIONS = ["What is this?", "Describe the picture.", "What do you see?", "What is written here?", "Name the colours."]
+QUESTIONS = ["Describe the picture.", "What is this?", "What do you see?", "What is written here?", "Name the colours."]
 
 # fmt: off
 CONFIG: Json = {
@@ -163,7 +163,7 @@ def make_model() -> None:
     write_json(folder / "processor_config.json", {"processor_class": "Idefics3Processor", "image_seq_len": 16})
     write_tokenizer(folder, CONFIG["text_config"]["vocab_size"], images=True)
     write_weights(folder, Tiny(CONFIG))
-    model, processor = load(folder), AutoProcessor.from_pretrained(folder)
+    model, processor = load(folder), AutoProcessor.from_pretrained(folder, backend="torchvision")
     write_cases(folder, model, processor)
     write_cases(fresh(VISION / "pruned"), model, processor, 0.5)
 
@@ -186,8 +186,7 @@ def make_tiles() -> None:
 
 
 def make_smolvlm() -> None:
-    # Before torchvision 0.27, the default backend has no Lanczos filter, and uses another.
-    processor = AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
+    processor = AutoProcessor.from_pretrained(SMOLVLM)
     folder = fresh(VISION / "smolvlm")
     layouts = []
     for size in SIZES:

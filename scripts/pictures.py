@@ -39,14 +39,10 @@ def draw(width: int, height: int, seed: int) -> Scene:
     return Scene(picture, colour, shape, word)
 
 
-def to_png(picture: Image.Image) -> bytes:
+def data_url(picture: Image.Image) -> str:
     file = io.BytesIO()
     picture.save(file, "PNG")
-    return file.getvalue()
-
-
-def data_url(png: bytes) -> str:
-    return "data:image/png;base64," + base64.b64encode(png).decode()
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def chat(urls: list[str], question: str) -> list[dict[str, Any]]:

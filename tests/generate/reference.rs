@@ -1,15 +1,24 @@
 //! Tokens and log-probabilities against those of transformers in float32, which `scripts/make_fixtures.py` saved.
 
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rankwise::runtime::{
+    DeviceKind, LlmInferenceRuntime, ParallelExecutionConfig, Prompt, Request, RuntimeConfig, SamplingOptions,
+};
+use rankwise::{DType, Token};
+use safetensors::SafeTensors;
 use serde_json::Value;
 
 use crate::harness::{SMOLLM2, answer, generate, parse_lines, rankwise, tiny};
 use crate::support;
 
 /// Shorter than most of the prompts.
-const CHUNKED: &str = "--max-num-batched-tokens 32";
+pub const CHUNKED: &str = "--max-num-batched-tokens 32";
+
+/// What summing float32 in another order can do.
+pub const EXACT: f64 = 1e-3;
 
 fn tiny_models() -> Vec<PathBuf> {
     let models: Vec<_> = std::fs::read_dir(tiny("")).unwrap().map(|entry| entry.unwrap().path()).collect();
@@ -26,14 +35,23 @@ struct Difference {
     root_mean_square: f64,
 }
 
-fn compare(command: &mut Command, fixture: &Path, copies: usize) -> Difference {
-    let read = |name| parse_lines(&std::fs::read_to_string(fixture.join(name)).unwrap().repeat(copies));
-    let (results, expected) = (answer(command, &read("requests.jsonl")).results(), read("expected.jsonl"));
+/// A fixture's requests, each with the reference's answer.
+pub fn cases(fixture: &Path) -> Vec<(Value, Value)> {
+    let read = |name| parse_lines(&std::fs::read_to_string(fixture.join(name)).unwrap());
+    read("requests.jsonl").into_iter().zip(read("expected.jsonl")).collect()
+}
+
+fn compare(command: &mut Command, cases: &[(Value, Value)], copies: usize) -> Difference {
+    let (requests, expected): (Vec<_>, Vec<_>) = cases.iter().cycle().take(copies * cases.len()).cloned().unzip();
+    let results = answer(command, &requests).results();
     assert_eq!(results.len(), expected.len());
     let (mut errors, mut same, mut tokens) = (Vec::new(), 0, 0);
     let list = |value: &Value| value.as_array().unwrap().clone();
     let error = |got: &Value, want: &Value| (got["logprob"].as_f64().unwrap() - want.as_f64().unwrap()).abs();
     for (result, expected) in results.iter().zip(&expected) {
+        if let Some(length) = expected.get("prompt_tokens") {
+            assert_eq!(&result["prompt_tokens"], length);
+        }
         let (got, want) = (list(&result["token_ids"]), list(&expected["token_ids"]));
         assert_eq!(got.len(), want.len());
         let agreed = got.iter().zip(&want).take_while(|(got, want)| got == want).count();
@@ -52,10 +70,67 @@ fn compare(command: &mut Command, fixture: &Path, copies: usize) -> Difference {
     }
 }
 
+/// In float32, every token must be the reference's, and every log-probability within `error` of it.
+pub fn assert_same_tokens(command: &mut Command, cases: &[(Value, Value)], error: f64) {
+    let difference = compare(command.args(["--dtype", "f32"]), cases, 1);
+    println!("{command:?}: {difference:?}");
+    assert!(difference.same == 1.0 && difference.worst < error, "{command:?}: {difference:?}");
+}
+
 fn assert_exact(model: impl AsRef<Path>, fixture: &Path, options: &str) {
-    let mut command = generate(model, &format!("--dtype f32 {options}"));
-    let difference = compare(&mut command, fixture, 1);
-    assert!(difference.same == 1.0 && difference.worst < 1e-3, "{command:?}: {difference:?}");
+    assert_same_tokens(&mut generate(model, options), &cases(fixture), EXACT);
+}
+
+/// Checks every hidden state and log-probability of a fixture's prompt, which spans three steps.
+pub fn assert_prompt_matches(model: &Path, fixture: &Path, adapter: bool, tensor: usize, stages: usize) {
+    let bytes = std::fs::read(fixture.join("prompt.bin")).unwrap();
+    let saved = SafeTensors::deserialize(&bytes).unwrap();
+    let read = |name| bytemuck::pod_collect_to_vec::<u8, f32>(saved.tensor(name).unwrap().data());
+    let tokens: Vec<_> = read("tokens").into_iter().map(|id| Token(id as u32)).collect();
+
+    let adapter = adapter.then(|| "mine".to_owned());
+    let mut config = RuntimeConfig {
+        device: Some(DeviceKind::Cpu),
+        dtype: Some(DType::F32),
+        max_num_seqs: NonZeroUsize::new(2),
+        max_num_batched_tokens: NonZeroUsize::new(8),
+        lora: adapter.iter().map(|name| (name.clone(), fixture.to_str().unwrap().into())).collect(),
+        parallel: ParallelExecutionConfig::threads(tensor),
+        ..RuntimeConfig::default()
+    };
+    config.parallel.pipeline_parallel_size = stages;
+    let runtime = LlmInferenceRuntime::load(model.to_str().unwrap(), config).unwrap();
+    let request = Request {
+        sampling: SamplingOptions { logprobs: Some(0), ..SamplingOptions::default() },
+        max_tokens: Some(1),
+        adapter,
+        prompt_logprobs: true,
+        hidden_states: (0..=runtime.model_config().layers as u32).collect(),
+        ..Request::new(Prompt::Tokens(tokens.clone()))
+    };
+    // The second time, the context cache holds the prompt.
+    for _ in 0..2 {
+        let response = runtime.handle_request(request.clone()).unwrap();
+        let states = response.hidden_states.unwrap();
+        assert_eq!((states.prefill_length, &states.input_ids), (tokens.len(), &tokens));
+        let states: Vec<f32> = states.layers.into_values().flatten().collect();
+        let logprobs = response.prompt_logprobs.iter().map(|at| at.logprob).collect();
+        for (name, ours) in [("hidden_states", states), ("logprobs", logprobs)] {
+            let theirs = read(name);
+            let near = |(ours, theirs): (&f32, &f32)| f64::from((ours - theirs).abs()) < EXACT;
+            let same = ours.len() == theirs.len() && ours.iter().zip(&theirs).all(near);
+            assert!(same, "{fixture:?}: the {name} differ on {tensor} × {stages} ranks");
+        }
+    }
+    runtime.shutdown().unwrap();
+}
+
+#[test]
+fn hidden_states_and_prompt_logprobs_match_transformers_on_1_to_3_ranks() {
+    let model = tiny("qwen2-window");
+    for (tensor, stages) in [(1, 1), (2, 1), (3, 1), (1, 2), (1, 3), (2, 2)] {
+        assert_prompt_matches(&model, &model, false, tensor, stages);
+    }
 }
 
 #[test]
@@ -80,14 +155,18 @@ fn smollm2_matches_transformers_on_1_to_9_ranks() {
 }
 
 /// The bounds leave room for 16-bit rounding, and are far below what a wrong rope, window or bias gives.
-fn assert_near(command: &mut Command, model: &Path, dtype: &str, copies: usize) {
-    let difference = compare(command.args(["--dtype", dtype, "--model"]).arg(model), model, copies);
+pub fn assert_near_on(command: &mut Command, model: &Path, cases: &[(Value, Value)], dtype: &str, copies: usize) {
+    let difference = compare(command.args(["--dtype", dtype, "--model"]).arg(model), cases, copies);
     println!("{command:?}: {difference:?}");
     let (same, error) = if dtype == "f16" { (0.85, 0.008) } else { (0.6, 0.06) };
     assert!(difference.same > same && difference.root_mean_square < error, "{command:?}: {difference:?}");
 }
 
-fn generate_on(device: &str, options: &str) -> Command {
+fn assert_near(command: &mut Command, model: &Path, dtype: &str, copies: usize) {
+    assert_near_on(command, model, &cases(model), dtype, copies);
+}
+
+pub fn generate_on(device: &str, options: &str) -> Command {
     let mut command = rankwise();
     command.args(["generate", "--gpu-memory-utilization", "0.05", "--device", device]).args(options.split_whitespace());
     command

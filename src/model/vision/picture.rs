@@ -19,12 +19,9 @@ const MAX_SIDE: u32 = u16::MAX as u32;
 
 /// The upright size, from the header alone.
 pub(super) fn measure(file: &[u8]) -> Result<Size, String> {
-    use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
-
     let (decoder, orientation) = open(file)?;
     let (width, height) = decoder.dimensions();
-    let on_its_side = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
-    Ok(if on_its_side { [height, width] } else { [width, height] })
+    Ok(if as_transpose(orientation).is_some() { [height, width] } else { [width, height] })
 }
 
 /// The picture, or an animation's first frame.
@@ -35,8 +32,42 @@ pub(super) fn decode(file: &[u8]) -> Result<RgbImage, String> {
         return Err(damaged("it is cut short"));
     }
     let mut picture = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+    let flat =
+        |picture: DynamicImage| if picture.has_alpha() { on_white(&picture.into_rgba8()) } else { picture.into_rgb8() };
+    if let Some(reversed) = as_transpose(orientation) {
+        return Ok(transpose(&flat(picture), reversed));
+    }
     picture.apply_orientation(orientation);
-    Ok(if picture.has_alpha() { on_white(&picture.into_rgba8()) } else { picture.into_rgb8() })
+    Ok(flat(picture))
+}
+
+/// For a picture stored on its side, whether its columns and its rows are read backwards as they swap.
+fn as_transpose(orientation: Orientation) -> Option<[bool; 2]> {
+    match orientation {
+        Orientation::Rotate90FlipH => Some([false, false]),
+        Orientation::Rotate90 => Some([false, true]),
+        Orientation::Rotate270 => Some([true, false]),
+        Orientation::Rotate270FlipH => Some([true, true]),
+        _ => None,
+    }
+}
+
+/// Works in bands of rows that stay in the cache. On a phone's photo, the `image` crate's rotation takes three times as
+/// long as decoding.
+fn transpose(picture: &RgbImage, [columns_reversed, rows_reversed]: [bool; 2]) -> RgbImage {
+    const BAND: usize = 64;
+    let (width, height) = (picture.width() as usize, picture.height() as usize);
+    let mut upright = RgbImage::new(picture.height(), picture.width());
+    let (from, to) = (picture.as_chunks::<3>().0, upright.as_chunks_mut().0);
+    for start in (0..height).step_by(BAND) {
+        for (y, line) in to.chunks_mut(height).enumerate() {
+            let column = if columns_reversed { width - 1 - y } else { y };
+            for (x, pixel) in line.iter_mut().enumerate().skip(start).take(BAND) {
+                *pixel = from[if rows_reversed { height - 1 - x } else { x } * width + column];
+            }
+        }
+    }
+    upright
 }
 
 /// Reads the header, and checks it against the limits.
