@@ -45,7 +45,7 @@ pub struct Plan {
     logprobs: bool,
     /// Whether rows have a [`Purpose`] other than the default.
     picks: bool,
-    masked: bool,
+    follows_copy: bool,
 }
 
 impl Plan {
@@ -56,9 +56,13 @@ impl Plan {
 
     /// The least plan that also serves a row with this rule and purpose.
     pub fn with_purpose(self, rule: &Rule, purpose: Purpose<'_>) -> Self {
-        let masked = self.masked || purpose.allowed.is_some();
-        let plan = Self { picks: self.picks || masked || purpose.kind != Use::Next, masked, ..self };
+        let plan = Self { picks: self.picks || purpose.allowed.is_some() || purpose.kind != Use::Next, ..self };
         if let Use::Score(_) = purpose.kind { Self { logprobs: true, ..plan } } else { plan.with(rule) }
+    }
+
+    /// The same, for rows that are described after their logits have been queued.
+    pub fn after_copy(self) -> Self {
+        Self { follows_copy: true, ..self }
     }
 
     /// Whether the rows must be [described](GpuSampler::describe).
@@ -298,10 +302,10 @@ impl GpuSampler {
     }
 
     /// Loads what [`describe`](Self::describe) and [`accept`](Self::accept) need, for paths of up to `longest_path`
-    /// tokens. Returns false if that was loaded before. A graph must not be being captured.
-    pub fn load_picks(&mut self, stream: &Stream, longest_path: usize) -> Result<bool> {
-        if self.picks.is_some() {
-            return Ok(false);
+    /// tokens. Not during a graph's capture.
+    pub fn load_picks(&mut self, stream: &Stream, longest_path: usize) -> Result<()> {
+        if self.has_picks() {
+            return Ok(());
         }
         let module = Module::load(stream.device(), &kernel_source(true))?;
         let vocab = self.call.first_token as usize..(self.call.first_token + self.call.columns) as usize;
@@ -309,7 +313,12 @@ impl GpuSampler {
         self.call.purposes = purposes.ptr();
         let (kernels, add_mentions) = (Kernels::of(&module)?, module.kernel("add_mentions")?);
         self.picks = Some(Picks { kernels, add_mentions, purposes });
-        Ok(true)
+        Ok(())
+    }
+
+    /// Whether that has been done.
+    pub fn has_picks(&self) -> bool {
+        self.picks.is_some()
     }
 
     /// Queues the purpose of each row of the next call, padding included. A graph must not capture it.
@@ -391,8 +400,8 @@ impl GpuSampler {
     /// # Safety
     /// The batch's memory must be live until the call has run, and its rows must be written before the kernel that
     /// precedes this call starts. They must name admitted slots that `plan` serves, and outcomes that exist and that
-    /// nothing reads meanwhile. If the plan needs purposes, the rows must have been described by then too, or, with
-    /// masks, before this call.
+    /// nothing reads meanwhile. If the plan needs purposes, the rows must have been described by then too, unless it
+    /// comes [after that copy](Plan::after_copy).
     pub unsafe fn launch<E: From<CudaError>>(
         &self,
         stream: &Stream,
@@ -431,8 +440,7 @@ impl GpuSampler {
             Ok(launch.dependent(is_alone))
         };
 
-        // Masks come in a copy that follows the logits.
-        run(&kernels.scan, by_tile.dependent(!plan.masked), call)?;
+        run(&kernels.scan, by_tile.dependent(!plan.follows_copy), call)?;
         let groups = GpuCall::new(Shape::new(n_lists, tiles * TILE / GROUP, SHORTLIST), call.maxima, call.groups);
         let groups = GpuCall { lengths: Lengths::PerRow(call.lengths), dependent: true, ..groups };
         // SAFETY: the three arrays have room for two lists for every row.

@@ -16,6 +16,7 @@ mod steps;
 #[cfg(test)]
 mod tests;
 mod upload;
+mod waiter;
 mod watcher;
 
 use std::sync::Arc;
@@ -35,6 +36,7 @@ pub use self::sampler::{DeviceSampler, SampleRow, SamplerPlan};
 use self::steps::Steps;
 pub use self::upload::CudaLinear;
 use self::upload::Uploader;
+use self::waiter::Waiter;
 use super::{
     Attention, Backend, BackendError, Forward, Geometry, Groups, Limits, LinearWeights, Norm, Outcome, Patches, Result,
     Role, Step,
@@ -78,6 +80,7 @@ pub struct CudaBackend {
     adapter_sizes: AdapterSizes,
     dtype: DType,
     memory: MemoryShare,
+    waiter: Waiter,
     stream: Arc<Stream>,
 }
 
@@ -111,12 +114,12 @@ impl CudaBackend {
         memory: MemoryShare,
         resources: &CudaResources,
     ) -> Result<Self> {
-        let (all, dtype) = (groups.all.clone(), geometry.dtype);
+        let (all, dtype, waiter) = (groups.all.clone(), geometry.dtype, Waiter::new(&groups));
         let engine = match geometry.role {
             Role::Decoder => Engine::Decoder(Box::new(Steps::new(&stream, geometry, limits, groups, resources)?)),
             Role::Encoder => Engine::Encoder(Box::new(Encoder::new(&stream, &geometry, limits)?)),
         };
-        Ok(Self { all, engine, uploader: None, adapter_sizes: AdapterSizes::default(), dtype, memory, stream })
+        Ok(Self { all, engine, uploader: None, adapter_sizes: AdapterSizes::default(), dtype, memory, waiter, stream })
     }
 
     /// Queues the forward pass and the sampling of a step whose words are on the device.
@@ -143,7 +146,9 @@ impl Backend for CudaBackend {
     const STEPS_IN_FLIGHT: usize = STEPS_IN_FLIGHT;
 
     fn sibling(&self, geometry: Geometry, limits: Limits) -> Result<Self> {
-        Self::on_stream(geometry, limits, Groups::alone(), self.stream.clone(), self.memory, &CudaResources::default())
+        let resources = CudaResources::default();
+        let alone = Self::on_stream(geometry, limits, Groups::alone(), self.stream.clone(), self.memory, &resources)?;
+        Ok(Self { waiter: self.waiter.clone(), ..alone })
     }
 
     fn spare_memory(&mut self) -> Result<u64> {
@@ -179,7 +184,7 @@ impl Backend for CudaBackend {
     }
 
     fn submit(&mut self, step: &Step, forward: &Forward<'_, Self>) -> Result<()> {
-        let (launches, is_graph) = self.engine.decoder()?.begin(step)?;
+        let (launches, is_graph) = self.engine.decoder()?.begin(step, &self.waiter)?;
         if is_graph {
             self.capture(launches, forward)?;
             let steps = self.engine.decoder()?;
@@ -197,12 +202,14 @@ impl Backend for CudaBackend {
     }
 
     fn collect(&mut self) -> Result<Outcome> {
-        self.engine.decoder()?.collect()
+        self.engine.decoder()?.collect(&self.waiter)
     }
 
     fn encode(&mut self, patches: &Patches<'_>, forward: &Forward<'_, Self>) -> Result<Vec<f32>> {
         let mut features = Vec::new();
         let Some(tile_bytes) = patches.pixels.len().checked_div(patches.tiles) else { return Ok(features) };
+        self.waiter.drain(&self.stream)?;
+        self.uploader = None;
         for pixels in patches.pixels.chunks(self.engine.encoder()?.limits.max_seqs * tile_bytes) {
             self.engine.encoder()?.begin(&self.stream, pixels.len() / tile_bytes, pixels, patches.levels)?;
             forward(self)?;
@@ -224,7 +231,7 @@ impl Backend for CudaBackend {
     }
 
     fn observe(&mut self, point: u32) -> Result<()> {
-        self.engine.decoder()?.observe(point)
+        self.engine.decoder()?.observe(point, &self.waiter)
     }
 
     fn project_in(&mut self, linear: &CudaLinear) -> Result<()> {

@@ -141,13 +141,14 @@ impl Pass {
         adapters.map_or([None; 2], |adapters| adapters.tiles(self.shape).map(Some))
     }
 
-    /// Loads what drafts need. Returns false if that was loaded before.
-    pub fn load_trees(&mut self, stream: &Stream) -> Result<bool> {
-        let is_new = self.trees.is_none();
-        if is_new {
-            self.trees = Some(TreeAttention::new(stream, self.spec, &self.attention, &self.cache)?);
-        }
-        Ok(is_new)
+    pub fn has_trees(&self) -> bool {
+        self.trees.is_some()
+    }
+
+    /// Loads what drafts need.
+    pub fn load_trees(&mut self, stream: &Stream) -> Result<()> {
+        self.trees = Some(TreeAttention::new(stream, self.spec, &self.attention, &self.cache)?);
+        Ok(())
     }
 
     /// Queues the moves of accepted drafts, by the page tables of the last step.

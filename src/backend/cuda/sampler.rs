@@ -47,10 +47,14 @@ impl DeviceSampler {
         Ok(self.gpu.admit(stream, slot.index(), &rule, &biases, &mentions)?)
     }
 
-    /// Loads what trials, scores, masks and [`accept`](Self::accept) need. Returns false if that was loaded before.
-    /// A graph must not be being captured.
-    pub fn load_picks(&mut self, stream: &Stream) -> Result<bool> {
+    /// Loads what trials, scores, masks and [`accept`](Self::accept) need. Not during a graph's capture.
+    pub fn load_picks(&mut self, stream: &Stream) -> Result<()> {
         Ok(self.gpu.load_picks(stream, MAX_DRAFTS)?)
+    }
+
+    /// Whether that has been done.
+    pub fn has_picks(&self) -> bool {
+        self.gpu.has_picks()
     }
 
     /// Queues counting tokens that have joined each slot's answer. It must not be captured in a graph.

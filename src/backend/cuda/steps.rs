@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
 use rankwise_kernels::cuda::{Buffer, DevicePtr, Event, Pinned, Stream};
 
@@ -11,12 +10,11 @@ use super::batch::Batch;
 use super::collectives::StageLink;
 use super::graphs::{Graphs, Launches};
 use super::pass::Pass;
+use super::waiter::Waiter;
 use super::{
     CudaLinear, CudaResources, DeviceCollectives, DeviceSampler, Messages, STEPS_IN_FLIGHT, SamplerPlan, group,
 };
-use crate::backend::{
-    BackendError, Embedded, Geometry, Groups, Input, Limits, Norm, Observation, Outcome, Result, Sample, Step,
-};
+use crate::backend::{Embedded, Geometry, Groups, Input, Limits, Norm, Observation, Outcome, Result, Sample, Step};
 use crate::sampling::{Mask, Pick};
 use crate::{Adapter, Slot};
 
@@ -124,12 +122,12 @@ impl Steps {
     }
 
     /// Applies a step's changes and queues its words. Returns its launches, and whether they are to be a graph.
-    pub fn begin(&mut self, step: &Step) -> Result<(Launches, bool)> {
+    pub fn begin(&mut self, step: &Step, waiter: &Waiter) -> Result<(Launches, bool)> {
         self.groups.tensor.check()?;
         let is_staged = self.groups.pipeline.n_ranks() > 1;
         assert!(self.unmasked.is_none(), "the last step still waits for its masks");
         assert!(!is_staged || step.feeds.iter().all(|feed| feed.input != Input::LastSampled));
-        self.load_kernels(step)?;
+        self.load_kernels(step, waiter)?;
         self.apply_changes(step)?;
 
         let flight = &mut self.flights[self.submitted];
@@ -141,6 +139,9 @@ impl Steps {
         self.pass.words.write(&self.stream, 0, &flight.words[..batch.words.len()])?;
         self.pass.write_adapters(&self.stream, &batch, &self.adapters)?;
         let involves_host = self.note_host_rows(step, &batch);
+        if !self.embedded.is_empty() {
+            waiter.drain(&self.stream)?;
+        }
 
         let mut launches = Launches { shape: batch.shape, plan: None };
         if step.masked {
@@ -154,22 +155,23 @@ impl Steps {
     }
 
     /// Loads the kernels that `step` is the first to need.
-    fn load_kernels(&mut self, step: &Step) -> Result<()> {
+    fn load_kernels(&mut self, step: &Step, waiter: &Waiter) -> Result<()> {
         let tries = step.feeds.iter().any(|feed| matches!(feed.sample, Sample::Trials(_))) || !step.accepted.is_empty();
         let picks = tries || step.masked || step.feeds.iter().any(|feed| !feed.scored.is_empty());
-        if !picks {
+        let needs_trees = tries && !self.pass.has_trees();
+        let sampler = self.sampler.as_mut().filter(|sampler| picks && !sampler.has_picks());
+        if !needs_trees && sampler.is_none() {
             return Ok(());
         }
-        let _busy = self.groups.tensor.busy();
-        let mut loaded = tries && self.pass.load_trees(&self.stream)?;
-        if let Some(sampler) = &mut self.sampler {
-            loaded |= sampler.load_picks(&self.stream)?;
+        waiter.drain(&self.stream)?;
+        let busy = self.groups.all.busy();
+        if needs_trees {
+            self.pass.load_trees(&self.stream)?;
         }
+        sampler.map_or(Ok(()), |sampler| sampler.load_picks(&self.stream))?;
+        drop(busy);
         // Loading waits for the device, which must not be running a peer's kernel that waits for this rank.
-        if loaded {
-            self.groups.tensor.sync(true)?;
-        }
-        Ok(())
+        Ok(self.groups.tensor.sync(true)?)
     }
 
     fn apply_changes(&mut self, step: &Step) -> Result<()> {
@@ -226,34 +228,19 @@ impl Steps {
     pub fn constrain(&mut self, masks: &[Mask]) -> Result<()> {
         let picks = self.unmasked.take().expect("no step waits for masks");
         let plan = self.sampler.as_mut().map(|sampler| sampler.prepare(&self.stream, &picks, masks)).transpose()?;
-        self.sample(plan)?;
+        self.sample(plan.map(SamplerPlan::after_copy))?;
         self.end()
     }
 
-    pub fn collect(&mut self) -> Result<Outcome> {
+    pub fn collect(&mut self, waiter: &Waiter) -> Result<Outcome> {
         assert!(self.submitted > 0, "no step is in flight");
-        self.wait(&self.flights[0].done)?;
+        waiter.wait(&self.flights[0].done)?;
         let flight = &mut self.flights[0];
         let sampled = self.sampler.iter().flat_map(|sampler| flight.outcomes.clone().map(|at| sampler.outcome(at)));
         let outcome = Outcome { sampled: sampled.collect(), observations: std::mem::take(&mut flight.observations) };
         self.flights.rotate_left(1);
         self.submitted -= 1;
         Ok(outcome)
-    }
-
-    /// Waits for the device, until the job fails or stalls.
-    fn wait(&self, event: &Event) -> Result<()> {
-        let (comm, started) = (&self.groups.tensor, Instant::now());
-        let has_peers = comm.n_ranks() > 1 || self.groups.pipeline.n_ranks() > 1;
-        while !event.is_reached()? {
-            comm.check()?;
-            if has_peers && started.elapsed() > comm.timeout() {
-                return Err(BackendError::Stalled(comm.timeout()));
-            }
-            std::thread::yield_now();
-        }
-        // A step whose collectives were aborted ends too, with garbage.
-        Ok(comm.check()?)
     }
 
     pub fn embed(&mut self, table: &CudaLinear, norm: &Norm<Buffer<f32>>) -> Result<()> {
@@ -283,13 +270,10 @@ impl Steps {
         self.pass.shape.tokens * self.pass.geometry.hidden
     }
 
-    pub fn observe(&mut self, point: u32) -> Result<()> {
+    pub fn observe(&mut self, point: u32, waiter: &Waiter) -> Result<()> {
         let hidden = self.pass.geometry.hidden;
         for Observer { slot, rows, .. } in self.observers.iter().filter(|it| it.points.contains(&point)) {
-            // Reading would wait without limit.
-            let reached = &self.flights[self.submitted].done;
-            reached.record(&self.stream)?;
-            self.wait(reached)?;
+            waiter.drain(&self.stream)?;
             let values = self.pass.residual.read(&self.stream, rows.start * hidden, rows.len() * hidden)?;
             self.flights[self.submitted].observations.push(Observation { slot: *slot, point, values });
         }
