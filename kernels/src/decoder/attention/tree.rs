@@ -3,7 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::tree_work::{Branch, TREE_ROWS, branch_queries};
-use super::{AttentionLayer, AttentionStep, MERGE, PAGES, PagedAttention, Parameters, STORED_TOKENS, THREADS, Tiling};
+use super::{
+    AttentionLayer, AttentionStep, MERGE, PAGES, PREFILL, PagedAttention, Parameters, STORED_TOKENS, THREADS, Tiling,
+};
 use crate::cuda::{Buffer, DevicePtr, Kernel, Launch, Module, Result, Source, Stream, Target};
 use crate::decoder::{Specialization, TILES};
 
@@ -11,7 +13,7 @@ use crate::decoder::{Specialization, TILES};
 const STAGED_MOVES: usize = 4096;
 
 pub(in crate::decoder) fn source(spec: Specialization, target: Target) -> Source {
-    let source = spec.source("trees", &[TILES, PAGES, MERGE, include_str!("tree.cu")]);
+    let source = spec.source("trees", &[TILES, PAGES, MERGE, PREFILL, include_str!("tree.cu")]);
     Tiling::new(spec.head_dim, target)
         .specialize(source, spec.head_dim, spec.head_dim, false)
         .define("BRANCH_QUERIES", branch_queries(spec.head_dim))
@@ -63,6 +65,8 @@ struct MoveParameters {
 
 /// The tree kernels that go with one [`PagedAttention`] and its cache.
 pub struct TreeAttention {
+    /// A second copy of the prefill kernel, which asks for the shared memory of its neighbours so that they overlap.
+    store_keys: Kernel,
     attend: Kernel,
     merge: Kernel,
     move_keys: Kernel,
@@ -80,6 +84,7 @@ impl TreeAttention {
         let queries = paged.groups.len() * paged.work.filling_parts * branch_queries(spec.head_dim);
         let caches: Vec<_> = cache.iter().map(|layer| layer.ptr().address()).collect();
         Ok(Self {
+            store_keys: module.kernel("store_keys")?.favour_shared()?,
             attend: module.kernel("attend_trees")?.favour_shared()?,
             merge: module.kernel("merge_trees")?.favour_shared()?,
             move_keys: module.kernel("move_keys")?,
@@ -122,7 +127,7 @@ impl TreeAttention {
             Launch::new([groups, branches.min(split_parts / 2), (queries * head_dim / 4).div_ceil(THREADS)], THREADS);
         // SAFETY: the structs mirror the kernels', and the caller vouches for the arrays.
         unsafe {
-            paged.store_keys.launch(stream, store.dependent(true), attention)?;
+            self.store_keys.launch(stream, store.dependent(true), attention)?;
             self.attend.launch(stream, attend.dependent(true), parameters)?;
             self.merge.launch(stream, merge.dependent(true), parameters)
         }
