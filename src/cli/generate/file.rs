@@ -26,7 +26,7 @@ const IDLE_CHECK: Duration = Duration::from_millis(100);
 /// What the reader and the runtime tell the main thread.
 enum Message {
     Read(Option<io::Result<Box<RequestLine>>>),
-    Done(Origin, Result<Response, RequestError>),
+    Done(Box<Origin>, Result<Box<Response>, RequestError>),
 }
 
 /// Which line a result belongs to.
@@ -111,8 +111,9 @@ impl FileJob {
                 Some(Message::Read(last)) => end = Some(last.transpose()),
                 Some(Message::Done(_, Err(RequestError::Stopped))) => bail!(RequestError::Stopped),
                 Some(Message::Done(origin, outcome)) => {
+                    let outcome = outcome.map(|response| *response);
                     progress.count(&outcome);
-                    results.add(origin, outcome)?;
+                    results.add(*origin, outcome)?;
                 }
                 None if runtime.has_stopped() => bail!(RequestError::Stopped),
                 None => {}
@@ -155,7 +156,7 @@ fn submit(runtime: &LlmInferenceRuntime, turn: usize, line: RequestLine, results
     let (origin, results) = (Origin { turn, index, line, custom_id, asked }, results.clone());
     let sink = move |event| {
         if let Event::Done(outcome) = event {
-            let _ = results.send(Message::Done(origin.clone(), outcome));
+            let _ = results.send(Message::Done(origin.clone().into(), outcome.map(Box::new)));
         }
     };
     if let Err(error) = request.and_then(|request| runtime.submit_with(request, sink.clone())) {
