@@ -146,14 +146,17 @@ impl Grammars {
     }
 }
 
-/// llguidance's messages quote the grammar, at any length.
+/// llguidance's messages quote the grammar, at any length, and name its own settings.
 fn refusal(reason: impl std::fmt::Display) -> TextError {
     const MOST_MESSAGE_BYTES: usize = 600;
     let reason = format!("{reason:#}").replace("<non-verbose/>", "");
     let reason = reason[..reason.floor_char_boundary(MOST_MESSAGE_BYTES)].trim_end();
-    let is_remote = reason.contains("retriev");
-    TextError::Grammar(match is_remote {
-        true => "a `$ref` or `$schema` names another document, and none is fetched; put it under `$defs`".into(),
-        false => reason.into(),
-    })
+    let reworded = [
+        ("retriev", "a `$ref` or `$schema` names another document, and none is fetched; put it under `$defs`"),
+        ("initial_lexer_fuel", "it is too complex; simplify its patterns"),
+        ("NoExtensionBias", "no answer can match it"),
+    ];
+    TextError::Grammar(
+        reworded.into_iter().find(|(sign, _)| reason.contains(sign)).map_or(reason, |(_, ours)| ours).into(),
+    )
 }

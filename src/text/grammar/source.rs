@@ -9,6 +9,10 @@ use crate::text::format::{CALL, CALL_END, Reasoning, THINK, THINK_END, ToolForma
 /// The white space between two pieces of JSON. It is bounded, or a sampled answer might write nothing else.
 const JSON_SPACE: &str = r"\x20|\n[\x20\t]{0,40}";
 
+/// The lexer's work can grow with the square of a regular expression's length, before any of its own limits applies.
+const MOST_PATTERN_BYTES: usize = 8 << 10;
+const MOST_LARK_BYTES: usize = 32 << 10;
+
 /// What a grammar needs to know of the model and the prompt.
 #[derive(Clone, Copy)]
 pub(super) struct Setting {
@@ -22,11 +26,14 @@ pub(super) struct Setting {
 pub(super) fn translate(grammar: &Grammar, setting: Setting) -> Result<TopLevelGrammar, String> {
     let mut grammars = match grammar {
         Grammar::JsonSchema(schema) => vec![json_schema(schema)?],
-        Grammar::Regex(pattern) => vec![GrammarWithLexer::from_regex(pattern)],
+        Grammar::Regex(pattern) => vec![GrammarWithLexer::from_regex(short_pattern(pattern)?)],
         Grammar::Choice(choices) if choices.is_empty() => return Err("the list of choices is empty".into()),
         Grammar::Choice(choices) => {
             let choices: Vec<_> = choices.iter().map(|choice| literal(choice)).collect();
             vec![GrammarWithLexer::from_lark(format!("start: CHOICE\nCHOICE: {}", choices.join(" | ")))]
+        }
+        Grammar::Lark(text) if text.len() > MOST_LARK_BYTES => {
+            return Err(format!("a Lark grammar can have at most {MOST_LARK_BYTES} bytes; simplify it"));
         }
         Grammar::Lark(text) => vec![GrammarWithLexer::from_lark(text.clone())],
         Grammar::ToolCalls { tools, parallel } | Grammar::ToolCallsOr { tools, parallel, .. } => {
@@ -59,9 +66,29 @@ fn json_schema(schema: &Value) -> Result<GrammarWithLexer, String> {
         Value::Bool(true) => json!({}),
         _ => return Err("a JSON schema must be an object".into()),
     };
+    check_patterns(&schema)?;
     // This replaces any options in the schema, with which llguidance would skip what it can't enforce.
     schema["x-guidance"] = json!({"whitespace_pattern": JSON_SPACE});
     Ok(GrammarWithLexer::from_json_schema(schema))
+}
+
+fn check_patterns(schema: &Value) -> Result<(), String> {
+    let by_name = schema["patternProperties"].as_object().into_iter().flat_map(|fields| fields.keys());
+    for pattern in by_name.map(String::as_str).chain(schema["pattern"].as_str()) {
+        short_pattern(pattern)?;
+    }
+    match schema {
+        Value::Object(fields) => fields.values().try_for_each(check_patterns),
+        Value::Array(items) => items.iter().try_for_each(check_patterns),
+        _ => Ok(()),
+    }
+}
+
+fn short_pattern(pattern: &str) -> Result<&str, String> {
+    match pattern.len() {
+        ..=MOST_PATTERN_BYTES => Ok(pattern),
+        _ => Err(format!("a regular expression can have at most {MOST_PATTERN_BYTES} bytes; simplify it")),
+    }
 }
 
 /// The rules for calls, then each tool's schema as a grammar of its own, so that its references resolve within it.
