@@ -9,8 +9,8 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use rankwise::comm::{HostComm, Joined, StarterKind};
 use rankwise::runtime::{
-    DeviceKind, LlmInferenceRuntime, ModelArtifacts, ModelSource, ParallelExecutionConfig, Prompt, Request, Response,
-    RuntimeConfig, RuntimeError, SamplingOptions,
+    DeviceKind, DraftSource, LlmInferenceRuntime, ModelArtifacts, ModelSource, ParallelExecutionConfig, Prompt,
+    Request, Response, RuntimeConfig, RuntimeError, SamplingOptions, SpecDecodeDraftingConfig,
 };
 use rankwise::{DType, Token};
 use serde_json::{Value, json};
@@ -121,6 +121,28 @@ fn large_steps_and_outcomes_pass_through_a_pipeline() {
     };
     let want = hidden_states([1; 3]);
     assert!(want[0].layers[&3].len() == 300 * 1152 && hidden_states([1, 3, 2]) == want);
+}
+
+#[test]
+fn a_draft_model_may_differ_in_padding_and_context_but_not_in_its_tokens() {
+    let drafting = |folder: &Path, sizes| {
+        let source = DraftSource::Model(folder.to_str().unwrap().into());
+        let drafting = SpecDecodeDraftingConfig { adaptive: false, ..SpecDecodeDraftingConfig::new(source) };
+        RuntimeConfig { drafting: Some(drafting), ..threads(sizes) }
+    };
+    let (_folder, model) = random_model(json!({}));
+    let want = answers(&LlmInferenceRuntime::new(model.clone(), threads([1; 3])).unwrap());
+    for (vocab, sizes) in [(100, [2, 1, 2]), (1000, [1, 2, 2])] {
+        let (draft, _) = random_model(json!({"vocab_size": vocab, "max_position_embeddings": 8}));
+        let got = answers(&LlmInferenceRuntime::new(model.clone(), drafting(draft.path(), sizes)).unwrap());
+        assert_alike(&got, &want, sizes);
+        assert!(got.iter().any(|response| response.speculation.drafted_tokens > 0));
+    }
+    let (far_larger, _) = random_model(json!({"vocab_size": 5000}));
+    for draft in [far_larger.path(), &tiny("qwen3-default")] {
+        let refusal = LlmInferenceRuntime::new(model.clone(), drafting(draft, [1; 3])).err().unwrap().to_string();
+        assert!(refusal.ends_with("choose one with the same tokenizer"), "{refusal}");
+    }
 }
 
 /// Runs each of `configs` as one process of a job, and returns the answers of the one that has rank 0.
