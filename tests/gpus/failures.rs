@@ -51,7 +51,7 @@ fn a_killed_rank_ends_the_job_within_5_seconds_and_frees_the_card() {
 #[ignore = "needs a GPU"]
 fn a_stopped_rank_is_named() {
     let (message, _) = strike("peer", [2, 1, 1], Signal::SIGSTOP, &["--comm-timeout", "4"]);
-    assert!(message.contains("rank 1"), "{message}");
+    assert!(message.lines().any(|line| line.starts_with("error: ") && line.contains("rank 1")), "{message}");
 }
 
 #[test]

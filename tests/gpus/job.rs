@@ -39,7 +39,12 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(ranks: Ranks, [tensor, stages, replicas]: [usize; 3], requests: &[Value]) -> Self {
+    pub fn new(ranks: Ranks, plan: [usize; 3], requests: &[Value]) -> Self {
+        Self::with_steps_of(32, ranks, plan, requests)
+    }
+
+    pub fn with_steps_of(step_tokens: usize, ranks: Ranks, plan: [usize; 3], requests: &[Value]) -> Self {
+        let [tensor, stages, replicas] = plan;
         let (folder, n_ranks, mut command) = (model(), tensor * stages * replicas, rankwise());
         let [input, output, logs] = ["input", "output", "logs"].map(|name| folder.path().join(name));
         std::fs::write(&input, requests.iter().map(|request| format!("{request}\n")).collect::<String>()).unwrap();
@@ -52,7 +57,7 @@ impl Job {
         let (Ranks::Processes(route) | Ranks::Threads(route)) = ranks;
         let comm = if matches!(ranks, Ranks::Threads(_)) { "thread" } else { "auto" };
         let options = format!(
-            "generate --device cuda --random-weights --max-num-seqs 8 --max-num-batched-tokens 32 \
+            "generate --device cuda --random-weights --max-num-seqs 8 --max-num-batched-tokens {step_tokens} \
              --gpu-memory-utilization 0.5 --tp {tensor} --pp {stages} --dp {replicas} --comm {comm}"
         );
         command.args(options.split(' ')).arg("--model").arg(folder.path());

@@ -25,18 +25,18 @@ fn requests() -> Vec<Value> {
 }
 
 /// The results, and what the job said.
-fn answers(ranks: Ranks, plan: [usize; 3]) -> (Vec<Value>, String) {
-    let mut job = Job::new(ranks, plan, &requests());
-    let run = run(job.command.args(["--max-model-len", "64"]), "");
-    assert_eq!(run.status, 0, "{ranks:?} {plan:?}: {}", run.stderr);
+fn answers(mut job: Job) -> (Vec<Value>, String) {
+    let run = run(job.command.args(["--max-model-len", "320"]), "");
+    assert_eq!(run.status, 0, "{:?}: {}", job.command, run.stderr);
     (job.results(), run.stderr)
 }
 
 /// A near-tie may go either way, and all that follows it then differs. So a few answers may part from one rank's.
 fn assert_agree(ranks: Ranks, way: &str) {
-    static ONE_RANK: LazyLock<Vec<Value>> = LazyLock::new(|| answers(Ranks::Threads("auto"), [1; 3]).0);
+    static ONE_RANK: LazyLock<Vec<Value>> =
+        LazyLock::new(|| answers(Job::new(Ranks::Threads("auto"), [1; 3], &requests())).0);
     for plan in PLANS {
-        let (results, said) = answers(ranks, plan);
+        let (results, said) = answers(Job::new(ranks, plan, &requests()));
         if gpus() > 1 && said.contains("not linked") {
             eprintln!("SKIPPED {plan:?}: {said}");
             continue;
@@ -52,6 +52,7 @@ fn assert_agree(ranks: Ranks, way: &str) {
                 assert!((got - want).abs() < ROUNDING, "{ranks:?} {plan:?}: {got} for {want}");
             }
         }
+        eprintln!("{plan:?}: {} of {} answers are those of one rank", results.len() - parted, results.len());
         assert!(parted <= 2, "{ranks:?} {plan:?}: {results:?}, but one rank gives {:?}", *ONE_RANK);
     }
 }
@@ -78,4 +79,16 @@ fn threads_over_direct_pointers_agree_with_one_rank() {
 #[ignore = "needs a GPU"]
 fn processes_through_the_host_agree_with_one_rank() {
     assert_agree(Ranks::Processes("host"), "the host");
+}
+
+/// Four ranks pass up to 248 of these rows at once. More go to NCCL, or in pieces if the ranks share a GPU.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_prompt_too_long_for_one_exchange_agrees_with_one_rank() {
+    let request = [json!({"prompt": Vec::from_iter(0..260), "max_tokens": 1, "temperature": 0, "logprobs": 0})];
+    let [got, want] = [4, 1].map(|ranks| {
+        let (results, _) = answers(Job::with_steps_of(320, Ranks::Processes("peer"), [ranks, 1, 1], &request));
+        results[0]["logprobs"][0]["logprob"].as_f64().unwrap()
+    });
+    assert!((got - want).abs() < ROUNDING, "{got} for {want}");
 }

@@ -181,4 +181,5 @@ fn a_host_that_refuses_ssh_is_named_and_no_rank_starts() {
     assert!(doctor.stdout.contains("node3\n  ok"), "{doctor:?}");
     let doctor = run(cluster.command(&["rankwise", "doctor"]).args(HOSTS));
     assert!(doctor.stdout.contains("ok     3 nodes form a group"), "{doctor:?}");
+    assert!(doctor.stdout.contains("ok     an all-reduce through the host takes"), "{doctor:?}");
 }

@@ -99,7 +99,7 @@ impl Peers {
         let is_ipc = self.inboxes.iter().any(|inbox| matches!(inbox, Inbox::Imported(_)));
         let peers = format!("peer memory ({})", if is_ipc { "CUDA IPC" } else { "direct pointers" });
         let Some(nccl) = &self.nccl else { return peers };
-        format!("{peers}, and past {} tokens {}", self.exchange.capacity() / self.hidden, nccl.describe())
+        format!("{peers} up to {} tokens, and then {}", self.exchange.capacity() / self.hidden, nccl.describe())
     }
 
     fn nccl_for(&self, words: usize) -> Option<&Nccl> {
