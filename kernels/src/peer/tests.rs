@@ -1,4 +1,5 @@
-//! Ranks on streams of one GPU, which one thread launches in turn.
+//! Ranks on streams of one GPU, which one thread launches in turn. Run the tests one at a time: what one frees may
+//! wait for the kernels of another.
 
 use std::time::Instant;
 
