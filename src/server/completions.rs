@@ -23,10 +23,9 @@ pub(super) async fn complete(api: Api, shared: Arc<Shared>, body: Body) -> Resul
     let (mut writer, mut generation) = prepare(&shared, body, move |shared, fields| {
         let (form, requests) = order::read(api, shared, fields)?;
         let mut generation = Generation::new(shared.clone(), form.streams);
-        let choices = requests.len() * form.n;
-        let requests = requests.into_iter().flat_map(|request| std::iter::repeat_n(request, form.n));
+        let choices = requests.len();
         for (index, request) in requests.enumerate().take_while(|_| client.strong_count() > 0) {
-            generation.submit(index, order::choice(request, index % form.n))?;
+            generation.submit(index, request)?;
         }
         Ok((Writer::new(form, choices), generation))
     })

@@ -64,8 +64,13 @@ pub(super) struct Shown {
     pub text: String,
 }
 
-/// The form of the answers, and a request for each prompt.
-pub(super) fn read(api: Api, shared: &Shared, mut fields: Fields) -> Result<(Form, Vec<Request>), ApiError> {
+/// The form of the answers, and a request for each choice. Each is made when it is needed, since the fields that
+/// they have in common may be large.
+pub(super) fn read(
+    api: Api,
+    shared: &Shared,
+    mut fields: Fields,
+) -> Result<(Form, impl ExactSizeIterator<Item = Request> + use<>), ApiError> {
     let needed = if api == Api::Chat { "messages" } else { "prompt" };
     if fields.0.get(needed).is_none_or(Value::is_null) {
         return Err(ApiError::invalid(format!("`{needed}` is missing")));
@@ -73,32 +78,31 @@ pub(super) fn read(api: Api, shared: &Shared, mut fields: Fields) -> Result<(For
     let mut form = Form::take(api, shared, &mut fields)?;
     let later_prompts = later_prompts(&mut fields, form.n)?;
     let is_bare = fields.0.get("add_special_tokens") == Some(&Value::Bool(false));
-    let mut first = read_request(shared, &mut fields, (api == Api::Text).then_some(TEXT_MAX_TOKENS))?;
+    let mut common = read_request(shared, &mut fields, (api == Api::Text).then_some(TEXT_MAX_TOKENS))?;
     // Both have been read.
-    fields.0.remove("parallel_tool_calls");
+    fields.take::<bool>("parallel_tool_calls")?;
     fields.0.retain(|name, value| name != "best_of" || *value != form.n);
     fields.refuse_rest()?;
-    form.settle(shared, &mut first)?;
+    form.settle(shared, &mut common)?;
 
-    let prompt = std::mem::replace(&mut first.prompt, Prompt::Tokens(Vec::new()));
-    let mut requests = vec![Request { prompt, ..first.clone() }];
+    let mut prompts = vec![std::mem::replace(&mut common.prompt, Prompt::Tokens(Vec::new()))];
     for prompt in later_prompts {
-        let prompt = match prompt {
+        prompts.push(match prompt {
             Prompt::Text(text) if is_bare => Prompt::Tokens(shared.tokenizer()?.encode_bare(&text)?),
             prompt => prompt,
-        };
-        requests.push(Request { prompt, ..first.clone() });
+        });
     }
-    form.note_prompts(shared, &requests)?;
+    form.note_prompts(shared, &prompts, &common)?;
+    let n = form.n;
+    let requests = (0..prompts.len() * n).map(move |index| {
+        let mut request = Request { prompt: prompts[index / n].clone(), ..common.clone() };
+        // A prompt's first choice has the seed that a lone answer would.
+        if let later @ 1.. = index % n {
+            request.sampling.seed = request.sampling.seed.map(|seed| derive_seed(seed, later as u64));
+        }
+        request
+    });
     Ok((form, requests))
-}
-
-/// The request for choice `index` of a prompt. The first has the seed that a lone answer would.
-pub(super) fn choice(mut request: Request, index: usize) -> Request {
-    if index > 0 {
-        request.sampling.seed = request.sampling.seed.map(|seed| derive_seed(seed, index as u64));
-    }
-    request
 }
 
 /// Leaves the first of a batch of prompts in `fields`, and returns the others.
@@ -124,7 +128,7 @@ impl Form {
             return Err(ApiError::invalid(format!("`n` must be from 1 to {MOST_N}")));
         }
         let stream_options: StreamOptions = fields.take("stream_options")?.unwrap_or_default();
-        let is_serial = fields.0.get("parallel_tool_calls").is_some_and(|it| *it != true && !it.is_null());
+        let is_serial = fields.0.get("parallel_tool_calls") == Some(&Value::Bool(false));
         Ok(Self {
             api,
             model: model.ok_or_else(|| ApiError::invalid("`model` must be a string"))?,
@@ -171,19 +175,21 @@ impl Form {
         }
     }
 
-    fn note_prompts(&mut self, shared: &Shared, requests: &[Request]) -> Result<(), ApiError> {
+    fn note_prompts(&mut self, shared: &Shared, prompts: &[Prompt], common: &Request) -> Result<(), ApiError> {
         let runtime = shared.loaded()?;
         let is_shown = self.echo || self.shows_token_ids || self.logprobs.max(self.prompt_logprobs).is_some();
         let mut hidden_values = 0;
-        for request in requests {
-            if !request.hidden_states.is_empty() {
-                let rows = runtime.prompt_token_ids(request)?.len() * request.hidden_states.len() * self.n;
+        for prompt in prompts {
+            let tokenize =
+                || runtime.prompt_token_ids(&Request { images: common.images.clone(), ..Request::new(prompt.clone()) });
+            if !common.hidden_states.is_empty() {
+                let rows = tokenize()?.len() * common.hidden_states.len() * self.n;
                 hidden_values += rows * runtime.model_config().hidden;
             }
             // A reply's log-probabilities do not depend on the prompt's text, as a continuation's offsets do.
             if is_shown && (self.api == Api::Text || self.shows_token_ids || self.prompt_logprobs.is_some()) {
-                let tokens = runtime.prompt_token_ids(request)?;
-                let text = match &request.prompt {
+                let tokens = tokenize()?;
+                let text = match prompt {
                     _ if !self.echo => String::new(),
                     Prompt::Text(text) => text.clone(),
                     _ => shared.tokenizer()?.decode_with_special_tokens(&tokens),

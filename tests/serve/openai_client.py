@@ -123,6 +123,16 @@ class Client(unittest.TestCase):
         )
         self.assertRegex(seen["prompt"], r'(?s)<tool_call>\n\{"name": "add", "arguments": \{"a".*<tool_response>\n42')
 
+    def test_a_reply_with_tools_and_a_format_is_one_or_the_other(self):
+        wanted = {"type": "json_schema", "json_schema": {"name": "it", "schema": SCHEMAS[1]}}
+        choices = chat(tools=TOOLS, response_format=wanted, parallel_tool_calls=False, n=24, temperature=2).choices
+        self.assertEqual({choice.finish_reason for choice in choices}, {"stop", "tool_calls"})
+        for message in (choice.message for choice in choices):
+            if message.tool_calls:
+                self.assertEqual((len(message.tool_calls), message.content), (1, None))
+            else:
+                jsonschema.validate(json.loads(message.content), SCHEMAS[1])
+
     def test_reasoning_is_kept_apart(self):
         # The grammar allows this answer, or reasoning before it. Either way the reply opens with the tag.
         body = {"guided_choice": ["<think>?"], "chat_template_kwargs": {"enable_thinking": True}}
