@@ -37,7 +37,7 @@ fn threads(sizes: [usize; 3]) -> RuntimeConfig {
 
 fn request(seed: u32, prompt_len: u32) -> Request {
     let sampling = SamplingOptions {
-        temperature: Some(if seed % 2 == 0 { 0.0 } else { 0.1 }),
+        temperature: Some(if seed.is_multiple_of(2) { 0.0 } else { 0.1 }),
         seed: Some(seed.into()),
         repetition_penalty: Some(1.3),
         logprobs: Some(0),
