@@ -6,6 +6,7 @@ mod cache;
 mod chat;
 mod failures;
 mod files;
+mod gpu;
 mod grammar;
 mod harness;
 mod images;
