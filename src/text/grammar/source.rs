@@ -1,5 +1,7 @@
 //! Writes a grammar, with what may come before it in a reply, as llguidance takes it.
 
+use std::collections::HashMap;
+
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Value, json};
 
@@ -32,8 +34,10 @@ pub(super) fn translate(grammar: &Grammar, setting: Setting) -> Result<TopLevelG
             let choices: Vec<_> = choices.iter().map(|choice| literal(choice)).collect();
             vec![GrammarWithLexer::from_lark(format!("start: CHOICE\nCHOICE: {}", choices.join(" | ")))]
         }
-        Grammar::Lark(text) if text.len() > MOST_LARK_BYTES => {
-            return Err(format!("a Lark grammar can have at most {MOST_LARK_BYTES} bytes; simplify it"));
+        Grammar::Lark(text) if text.len() > MOST_LARK_BYTES || !terminals_are_short(text) => {
+            return Err(format!(
+                "a Lark grammar, and each of its terminals written out, can have at most {MOST_LARK_BYTES} bytes"
+            ));
         }
         Grammar::Lark(text) => vec![GrammarWithLexer::from_lark(text.clone())],
         Grammar::ToolCalls { tools, parallel } | Grammar::ToolCallsOr { tools, parallel, .. } => {
@@ -70,6 +74,37 @@ fn json_schema(schema: &Value) -> Result<GrammarWithLexer, String> {
     // This replaces any options in the schema, with which llguidance would skip what it can't enforce.
     schema["x-guidance"] = json!({"whitespace_pattern": JSON_SPACE});
     Ok(GrammarWithLexer::from_json_schema(schema))
+}
+
+/// Terminals are made of terminals, so a few lines can spell a pattern of any length. Names inside strings count too.
+fn terminals_are_short(lark: &str) -> bool {
+    const MOST_NESTING: usize = 64;
+    let words =
+        |text| str::split(text, |it: char| !it.is_alphanumeric() && !"_-".contains(it)).filter(|it| !it.is_empty());
+    let (mut bodies, mut name) = (HashMap::<_, Vec<_>>::new(), "");
+    for line in lark.lines().filter(|line| !line.trim_start().starts_with(['#', '/'])) {
+        let head = line.split_once(':').filter(|_| !line.trim_start().starts_with('|'));
+        name = head.and_then(|(head, _)| words(head).next()).unwrap_or(name);
+        if !name.contains(char::is_lowercase) && !name.is_empty() {
+            bodies.entry(name).or_default().push(line);
+        }
+    }
+    let mut lengths = HashMap::new();
+    for _ in 0..MOST_NESTING {
+        let length = |name: &str, line| {
+            let others = words(line).filter(|&word| word != name).filter_map(|word| lengths.get(word));
+            str::len(line) + others.sum::<usize>()
+        };
+        let next: HashMap<_, usize> =
+            bodies.iter().map(|(&name, lines)| (name, lines.iter().map(|&line| length(name, line)).sum())).collect();
+        if next.values().any(|&length| length > MOST_LARK_BYTES) {
+            return false;
+        } else if next == lengths {
+            return true;
+        }
+        lengths = next;
+    }
+    false
 }
 
 fn check_patterns(schema: &Value) -> Result<(), String> {

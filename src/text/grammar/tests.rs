@@ -111,7 +111,9 @@ fn random_answers_end_and_match_in_every_kind_of_vocabulary() {
 #[test]
 fn looking_ahead_agrees_with_advancing() {
     let model = Model::new(load("qwen"));
-    let lark = Grammar::Lark("start: \"(\" WORD \")\" | \"[\" WORD \"]\"\nWORD: /[ab]+/".into());
+    let lark = Grammar::Lark(
+        "start: \"(\" WORD \")\" | \"[\" WORD \"]\"\nWORD: LETTER+ | \"WORD\"\nLETTER: \"a\"\n | \"b\"".into(),
+    );
     let mut rng = StdRng::seed_from_u64(5);
     for grammar in [Grammar::JsonSchema(forecast_schema()), lark].iter().cycle().take(16) {
         let from_scratch = |tokens: &[Token]| {
@@ -221,6 +223,7 @@ fn white_space_in_json_is_bounded() {
 fn a_grammar_that_cannot_be_kept_is_refused_with_the_cause() {
     let model = Model::new(load("qwen"));
     let schema = Grammar::JsonSchema;
+    let doublings: String = (0..15).map(|level| format!("A{}: A{level} A{level}\n", level + 1)).collect();
     for (grammar, cause) in [
         (schema(json!({"$ref": "https://schemas.invalid/a.json"})), "none is fetched"),
         (schema(json!({"items": {"$ref": "other.json"}})), "none is fetched"),
@@ -233,6 +236,7 @@ fn a_grammar_that_cannot_be_kept_is_refused_with_the_cause() {
         (Grammar::Regex("a?".repeat(5000)), "at most 8192"),
         (schema(json!({"anyOf": [{"pattern": "a?".repeat(5000)}]})), "at most 8192"),
         (schema(json!({"$ref": "#"})), "no answer"),
+        (Grammar::Lark(format!("start: A15\nA0: \"a\"?\n{doublings}")), "written out"),
         (Grammar::Choice(Vec::new()), "empty"),
         (Grammar::Lark("start: other".into()), "other"),
         (Grammar::Lark("start: a\na[stop=\"x\"]: /.*/".into()), "`stop`"),
