@@ -55,7 +55,7 @@ impl<R: Queued> Gateway<R> {
     pub fn submit(&self, route: &Route, make: impl FnOnce(Lease) -> R) -> Result<RequestId, (QueueError, R)> {
         // The lock orders a session's requests and its end in the queue as they are ordered here.
         let mut router = self.expire_sessions();
-        let claim = router.claim(route, |replica| self.queues[replica].has_room(), Instant::now());
+        let claim = router.claim(route, |replica| self.queues[replica].has_room());
         let queue = &self.queues[claim.replica];
         queue.push(make(Lease { router: self.router.clone(), claim }))
     }
@@ -84,7 +84,7 @@ impl<R: Queued> Gateway<R> {
     fn expire_sessions(&self) -> MutexGuard<'_, Router> {
         let mut router = lock(&self.router);
         while let Some((session, replica)) = router.pop_expired(Instant::now()) {
-            let _ = self.queues[replica].kill(Kill::Session(session));
+            let _ = self.queues[replica].expire(session);
         }
         router
     }

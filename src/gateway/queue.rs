@@ -122,9 +122,6 @@ impl<R: Queued> RequestQueue<R> {
     /// Cancels the waiting requests that `kill` names, and passes it on for those already popped.
     pub fn kill(&self, kill: Kill) -> Result<(), QueueError> {
         let state = &mut *lock(&self.state);
-        if state.closed {
-            return Err(QueueError::Closed);
-        }
         let named = match &kill {
             Kill::Request(id) => vec![*id],
             Kill::Session(session) => {
@@ -132,6 +129,18 @@ impl<R: Queued> RequestQueue<R> {
             }
         };
         state.cancelled.extend(named.iter().filter_map(|id| state.waiting.remove(id)));
+        self.pass_on(state, kill)
+    }
+
+    /// Kills a session that is known to have no request, without a search for one.
+    pub(super) fn expire(&self, session: SessionId) -> Result<(), QueueError> {
+        self.pass_on(&mut lock(&self.state), Kill::Session(session))
+    }
+
+    fn pass_on(&self, state: &mut State<R>, kill: Kill) -> Result<(), QueueError> {
+        if state.closed {
+            return Err(QueueError::Closed);
+        }
         state.kills.push(kill);
         self.changed.notify_one();
         Ok(())

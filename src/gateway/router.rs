@@ -3,6 +3,7 @@
 //! What a replica has cached is guessed from the prompts sent to it, so routing never waits for a scheduler. A wrong
 //! guess costs only time.
 
+use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
 
@@ -58,13 +59,13 @@ struct Session {
     number: u64,
     replica: usize,
     open: usize,
-    used: Instant,
 }
 
 pub(super) struct Router {
     replicas: Vec<Replica>,
-    /// Least recently used first.
-    sessions: LinkedHashMap<SessionId, Session>,
+    sessions: HashMap<SessionId, Session>,
+    /// The sessions with no open request, and since when. Longest idle first.
+    idle: LinkedHashMap<SessionId, Instant>,
     started_sessions: u64,
     timeout: Duration,
     max_sessions: usize,
@@ -73,7 +74,14 @@ pub(super) struct Router {
 impl Router {
     pub fn new(replicas: usize, timeout: Duration, max_sessions: usize) -> Self {
         let replicas = (0..replicas).map(|_| Replica { open: 0, prefixes: LruCache::new(0) }).collect();
-        Self { replicas, sessions: LinkedHashMap::new(), started_sessions: 0, timeout, max_sessions }
+        Self {
+            replicas,
+            sessions: HashMap::new(),
+            idle: LinkedHashMap::new(),
+            started_sessions: 0,
+            timeout,
+            max_sessions,
+        }
     }
 
     pub fn set_cache_size(&mut self, replica: usize, tokens: usize) {
@@ -86,7 +94,7 @@ impl Router {
         self.sessions.len()
     }
 
-    pub fn claim(&mut self, route: &Route, has_room: impl Fn(usize) -> bool, now: Instant) -> Claim {
+    pub fn claim(&mut self, route: &Route, has_room: impl Fn(usize) -> bool) -> Claim {
         let home = route.session.as_ref().and_then(|session| Some(self.sessions.get(session)?.replica));
         let cost = |&index: &usize| {
             let Replica { open, prefixes } = &self.replicas[index];
@@ -101,9 +109,10 @@ impl Router {
         route.prefixes.iter().take(prefixes.capacity()).rev().for_each(|&prefix| _ = prefixes.insert(prefix, ()));
         let session = route.session.clone().map(|id| {
             self.started_sessions += 1;
-            let fresh = Session { number: self.started_sessions, replica, open: 0, used: now };
+            let fresh = Session { number: self.started_sessions, replica, open: 0 };
             let session = self.sessions.entry(id.clone()).or_insert(fresh);
-            (session.open, session.used) = (session.open + 1, now);
+            session.open += 1;
+            self.idle.remove(&id);
             (id, session.number)
         });
         Claim { replica, session }
@@ -112,22 +121,25 @@ impl Router {
     pub fn release(&mut self, claim: &Claim, now: Instant) {
         self.replicas[claim.replica].open -= 1;
         if let Some((id, number)) = &claim.session
-            && self.sessions.get(id).is_some_and(|session| session.number == *number)
-            && let Some(session) = self.sessions.to_back(id)
+            && let Some(session) = self.sessions.get_mut(id).filter(|session| session.number == *number)
         {
-            (session.open, session.used) = (session.open - 1, now);
+            session.open -= 1;
+            if session.open == 0 {
+                self.idle.insert(id.clone(), now);
+            }
         }
     }
 
     /// Drops a session, and returns its replica.
     pub fn forget(&mut self, session: &SessionId) -> Option<usize> {
+        self.idle.remove(session);
         Some(self.sessions.remove(session)?.replica)
     }
 
     /// Drops the longest-idle session if it has timed out, or if there are too many.
     pub fn pop_expired(&mut self, now: Instant) -> Option<(SessionId, usize)> {
-        let (id, session) = self.sessions.iter().find(|(_, session)| session.open == 0)?;
-        let has_expired = now.duration_since(session.used) >= self.timeout || self.sessions.len() > self.max_sessions;
+        let (id, &since) = self.idle.front()?;
+        let has_expired = now.duration_since(since) >= self.timeout || self.sessions.len() > self.max_sessions;
         let id = has_expired.then(|| id.clone())?;
         self.forget(&id).map(|replica| (id, replica))
     }

@@ -132,26 +132,26 @@ fn route(token: u32, salt: &str, name: Option<&str>) -> Route {
 
 #[test]
 fn a_prompt_follows_its_prefix_until_that_replica_is_too_busy() {
-    let (mut router, now) = (router(2, 9), Instant::now());
-    let mut send = |token, salt| router.claim(&route(token, salt, None), |_| true, now).replica;
+    let mut router = router(2, 9);
+    let mut send = |token, salt| router.claim(&route(token, salt, None), |_| true).replica;
     assert_eq!([send(1, ""), send(2, ""), send(2, ""), send(2, "salted")], [0, 1, 1, 0]);
     // 1,024 tokens are worth four requests.
     assert_eq!([(); 5].map(|()| send(2, "")), [1, 1, 1, 1, 0]);
-    assert_eq!(router.claim(&route(1, "", None), |replica| replica == 1, now).replica, 1, "a full queue was chosen");
+    assert_eq!(router.claim(&route(1, "", None), |replica| replica == 1).replica, 1, "a full queue was chosen");
 }
 
 #[test]
 fn a_session_keeps_its_replica_until_it_has_been_idle_too_long_or_there_are_too_many() {
     let (mut router, start) = (router(2, 2), Instant::now());
     let at = |seconds| start + Duration::from_secs(seconds);
-    let claims = [1, 2, 3].map(|token| router.claim(&route(token, "", Some("a")), |_| true, start));
+    let claims = [1, 2, 3].map(|token| router.claim(&route(token, "", Some("a")), |_| true));
     assert!(claims.iter().all(|claim| claim.replica == 0));
     assert_eq!(router.pop_expired(at(100)), None, "a session with open requests expired");
     claims.iter().for_each(|claim| router.release(claim, at(100)));
     assert_eq!([router.pop_expired(at(159)), router.pop_expired(at(160))], [None, Some((session("a"), 0))]);
 
     for name in ["b", "c", "b", "d"] {
-        let claim = router.claim(&route(1, "", Some(name)), |_| true, at(200));
+        let claim = router.claim(&route(1, "", Some(name)), |_| true);
         router.release(&claim, at(200));
     }
     assert_eq!([router.pop_expired(at(200)), router.pop_expired(at(200))], [Some((session("c"), 0)), None]);
@@ -160,9 +160,9 @@ fn a_session_keeps_its_replica_until_it_has_been_idle_too_long_or_there_are_too_
 #[test]
 fn a_request_of_a_killed_session_does_not_count_in_a_new_one_of_that_name() {
     let (mut router, now) = (router(1, 0), Instant::now());
-    let old = router.claim(&route(1, "", Some("a")), |_| true, now);
+    let old = router.claim(&route(1, "", Some("a")), |_| true);
     assert_eq!(router.forget(&session("a")), Some(0));
-    router.claim(&route(1, "", Some("a")), |_| true, now);
+    router.claim(&route(1, "", Some("a")), |_| true);
     router.release(&old, now);
     assert_eq!(router.pop_expired(now), None);
 }
