@@ -100,11 +100,15 @@ impl Desk {
         }
     }
 
-    /// Encodes one request's images, so that steps go on between those of many.
+    /// Encodes one image, so that steps and orders go on between images, and many do not look like a stall.
     fn encode_next(&mut self, scheduler: &mut Scheduler, replica: &mut dyn Replica) -> Result<(), RuntimeError> {
-        let Some((mut sequence, pictures)) = self.unencoded.pop_front() else { return Ok(()) };
+        let Some((mut sequence, mut pictures)) = self.unencoded.pop_front() else { return Ok(()) };
         self.report(scheduler, Some(Instant::now()));
-        pictures.attach(&mut sequence, |pixels| replica.encode(pixels))?;
+        if !pictures.encode_next(|pixels| replica.encode(pixels))? {
+            self.unencoded.push_front((sequence, pictures));
+            return Ok(());
+        }
+        pictures.attach(&mut sequence)?;
         self.open.entry(sequence.id).and_modify(|(answer, _)| answer.set_input(&sequence.tokens));
         scheduler.add(sequence);
         Ok(())

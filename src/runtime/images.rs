@@ -30,6 +30,8 @@ pub(super) struct ImageStore {
 pub(super) struct Pictures {
     store: Arc<ImageStore>,
     each: Vec<Picture>,
+    /// Those of the first images.
+    embeddings: Vec<Arc<[f32]>>,
     prune_ratio: f64,
     _room: Room,
 }
@@ -51,13 +53,32 @@ impl Pictures {
         self.each.iter().map(|picture| picture.key).collect()
     }
 
-    /// Gives a sequence its images' embeddings, and drops the tokens that are pruned.
-    pub fn attach(
-        self,
-        sequence: &mut Sequence,
-        mut encode: impl FnMut(&[u8]) -> Result<Vec<f32>, RuntimeError>,
-    ) -> Result<(), RuntimeError> {
-        let Self { store, each, prune_ratio, _room } = self;
+    /// Runs the encoder on at most one image. Returns whether all then have their embeddings.
+    pub fn encode_next(
+        &mut self,
+        encode: impl FnOnce(&[u8]) -> Result<Vec<f32>, RuntimeError>,
+    ) -> Result<bool, RuntimeError> {
+        let mut encode = Some(encode);
+        for Picture { key, content, .. } in &self.each[self.embeddings.len()..] {
+            // An earlier request may have brought the same image since.
+            self.embeddings.push(match (content, self.store.cached(key)) {
+                (Content::Embeddings(rows), _) => rows.clone(),
+                (_, Some(rows)) => rows,
+                (Content::Pixels(pixels), None) => {
+                    let Some(encode) = encode.take() else { return Ok(false) };
+                    let rows: Arc<[f32]> = encode(pixels)?.into();
+                    lock(&self.store.cache).insert(*key, rows.clone());
+                    lock(&self.store.metrics).encoded_images += 1;
+                    rows
+                }
+            });
+        }
+        Ok(true)
+    }
+
+    /// Gives a sequence its images' embeddings, once all are encoded, and drops the tokens that are pruned.
+    pub fn attach(self, sequence: &mut Sequence) -> Result<(), RuntimeError> {
+        let Self { store, each, embeddings, prune_ratio, _room } = self;
         let (model, mut counts) = (store.artifacts.config(), MultimodalMetrics::default());
         // For each place, the image and the row of it that stand there.
         let mut sources = vec![None; sequence.tokens.len()];
@@ -70,25 +91,13 @@ impl Pictures {
             false => Vec::new(),
         };
 
-        let (mut embeddings, mut is_kept) = (Vec::new(), vec![true; sources.len()]);
-        for Picture { key, places, content } in &each {
-            let rows = match (content, store.cached(key)) {
-                (Content::Embeddings(rows), _) => rows.clone(),
-                // An earlier request has brought the same image since.
-                (_, Some(rows)) => rows,
-                (Content::Pixels(pixels), None) => {
-                    counts.encoded_images += 1;
-                    let rows: Arc<[f32]> = encode(pixels)?.into();
-                    lock(&store.cache).insert(*key, rows.clone());
-                    rows
-                }
-            };
+        let mut is_kept = vec![true; sources.len()];
+        for (Picture { places, .. }, rows) in each.iter().zip(&embeddings) {
             if prune_ratio > 0.0 {
                 places.iter().for_each(|&place| is_kept[place as usize] = false);
-                let kept = vision::prune(&rows, &text, model.hidden, prune_ratio);
+                let kept = vision::prune(rows, &text, model.hidden, prune_ratio);
                 kept.iter().for_each(|&row| is_kept[places[row as usize] as usize] = true);
             }
-            embeddings.push(rows);
             counts.images += 1;
             counts.image_tokens += places.len() as u64;
         }
@@ -150,7 +159,8 @@ impl ImageStore {
             Ok(Picture { key, places, content })
         });
         let each = each.collect::<Result<_, RequestError>>()?;
-        Ok(Pictures { store: self.clone(), each, prune_ratio: lock(&self.pruner).ratio, _room: room })
+        let prune_ratio = lock(&self.pruner).ratio;
+        Ok(Pictures { store: self.clone(), each, embeddings: Vec::new(), prune_ratio, _room: room })
     }
 
     fn cached(&self, key: &Key) -> Option<Arc<[f32]>> {
