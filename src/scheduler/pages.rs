@@ -105,14 +105,20 @@ impl Pool {
         self.free.len() + self.capacity.pages - self.states.len()
     }
 
-    /// How many pages can be taken. Only a sequence that runs `alone` may evict pinned ones.
+    /// How many pages can be taken. Only a sequence that runs `alone` may evict the protected ones.
     pub fn available(&self, alone: bool) -> usize {
-        self.free_pages() + self.cached.len() - if alone { 0 } else { self.cached_pins }
+        self.free_pages() + self.cached.len() - if alone { 0 } else { self.protected() }
     }
 
-    /// Whether a page is among those that sequences in company have [available](Self::available).
+    /// The pinned pages that load leaves alone. Nothing unpins, so with no bound pins could leave room for no batch.
+    fn protected(&self) -> usize {
+        self.cached_pins.min(self.capacity.pages / 2)
+    }
+
+    /// Whether a page may be among those that sequences in company have [available](Self::available).
     pub fn is_available(&self, page: Page) -> bool {
-        matches!(self.states[page.index()], State { users: 0, pinned: false, .. })
+        let State { users, pinned, .. } = self.states[page.index()];
+        users == 0 && (!pinned || self.protected() < self.cached_pins)
     }
 
     /// An empty page, of which one must be available.

@@ -64,6 +64,16 @@ fn a_pin_yields_only_to_a_request_that_cannot_run_otherwise() {
 }
 
 #[test]
+fn pins_leave_half_of_the_pages_for_batching_and_the_oldest_go_first() {
+    let leader = &mut Leader::new(terms(4, 64, 24), None);
+    (1..=8).for_each(|text| _ = probe(leader, text, Reuse { pinned: 13, ..Reuse::default() }));
+    leader.steps.clear();
+    leader.run((0..3).map(|id| sequence(id, 10 + id as u32, 4, 8)));
+    assert_eq!(leader.rows()[1..], [[1, 1, 1]; 7]);
+    assert_eq!([8, 5, 1].map(|text| plain(leader, text)), [12, 12, 0]);
+}
+
+#[test]
 fn requests_that_arrive_together_compute_their_prefix_once() {
     for stages in [1, 3] {
         let mut leader = Leader::new(Terms { stages, steps_in_flight: 3, ..terms(8, 512, 80) }, None);
