@@ -2,7 +2,7 @@
 
 use super::queue::{Entry, Hindrance};
 use super::retire::{Fed, Flight};
-use super::speculation::Verdict;
+use super::speculation::{Speculator, Verdict};
 use super::{Model, Running, Scheduler};
 use crate::backend::{Admission, Step};
 use crate::sampling::Mask;
@@ -45,10 +45,13 @@ impl Scheduler {
         }
         self.make_room();
         let (limits, stages, running) = (self.terms.limits, self.terms.stages, self.running.len());
+        // If only one step can be in flight, the first part of the sequences would get every turn.
+        let parts = if self.speculator.as_ref().is_some_and(Speculator::always_drains) { 1 } else { stages };
+        let room = self.room_for_drafts();
         let ready = self.running.values_mut().filter(|running| running.is_ready(stages == 1));
-        let mut batch: Vec<_> = ready.take(running.div_ceil(stages)).collect();
+        let mut batch: Vec<_> = ready.take(running.div_ceil(parts)).collect();
         if let Some(speculator) = &mut self.speculator {
-            match speculator.prepare(&mut batch, &mut self.pool, running, !self.in_flight.is_empty()) {
+            match speculator.prepare(&mut batch, &mut self.pool, room, running, !self.in_flight.is_empty()) {
                 Verdict::Proceed => {}
                 Verdict::Wait => return None,
                 Verdict::Draft(step, feeds) => {
@@ -110,6 +113,18 @@ impl Scheduler {
         left_out && 4 * constrained > self.running.len()
     }
 
+    /// The most drafts in a step: the rows and picks that the running sequences leave, or half if a prompt could use them.
+    fn room_for_drafts(&self) -> usize {
+        let spare = self.terms.limits.max_picks.min(self.terms.limits.max_step_tokens) - self.running.len();
+        let could_admit = self.waiting.len() > 0 && !self.free_slots.is_empty();
+        if could_admit || self.prefill_left() > 0 { spare / 2 } else { spare }
+    }
+
+    /// The tokens still to feed of a prompt that has begun.
+    fn prefill_left(&self) -> usize {
+        self.running.back().map_or(0, |(_, running)| running.prefill_left())
+    }
+
     /// Gives each sequence the pages for its next token. While there are too few, the youngest goes back to the queue.
     fn make_room(&mut self) {
         let page_tokens = self.pool.page_tokens();
@@ -128,7 +143,7 @@ impl Scheduler {
 
     /// Fills the rest of a step with prompts, cutting the last one short.
     fn prefill(&mut self, plan: &mut Plan) {
-        let left = self.running.back().map_or(0, |(_, running)| running.prefill_left());
+        let left = self.prefill_left();
         if self.terms.stages > 1 {
             let in_flight: usize = self.in_flight.iter().map(|flight| flight.prefill_rows).sum();
             let share = (in_flight + left + self.waiting.tokens()).div_ceil(self.terms.stages);

@@ -51,7 +51,8 @@ impl Scheduler {
         let picks: usize = flight.feeds.iter().map(Fed::picks).sum();
         assert_eq!(picks, sampled.len(), "a step's outcomes do not match its feeds");
         if let Some(speculator) = &mut self.speculator {
-            speculator.time(&flight, took);
+            let has_drafter = |fed: &Fed| self.running.get(&fed.id).is_some_and(|running| running.drafter.is_some());
+            speculator.time(&flight, took, flight.feeds.iter().any(has_drafter));
         }
         let (mut progress, mut rest) = (Vec::with_capacity(flight.feeds.len()), &mut sampled[..]);
         for fed in &flight.feeds {

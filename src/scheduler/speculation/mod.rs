@@ -19,7 +19,7 @@ use crate::backend::{Draft, Step};
 /// Verifying must promise this many times the speed of a plain step, since the leader cannot run ahead of it.
 const LEAST_SPEEDUP: f64 = 1.03;
 /// The share of the time that a draft model which does not pay may use to find out whether it would again.
-const PROBING_SHARE: f64 = 0.02;
+const PROBING_SHARE: f64 = 0.01;
 
 /// A token that may come.
 struct Guess {
@@ -57,24 +57,36 @@ impl Speculator {
         Self { config, terms, odds, target: Timings::default(), draft: Timings::default(), credit: 0.0 }
     }
 
-    /// Learns from the time of a step.
-    pub fn time(&mut self, flight: &Flight, took: Duration) {
+    /// Whether every step waits for those in flight, as the draft model runs before it whatever that costs.
+    pub fn always_drains(&self) -> bool {
+        self.config.source != DraftSource::Ngram && !self.config.adaptive
+    }
+
+    /// Learns from the time of a step. Only one that `could_draft` earns time for probing, or a request would pay for
+    /// all those before it that opted out.
+    pub fn time(&mut self, flight: &Flight, took: Duration, could_draft: bool) {
         let (rows, seconds) = (flight.rows as f64, took.as_secs_f64());
         if flight.model == Model::Draft {
             self.draft.record(rows, seconds);
             self.credit = 0.0;
         } else if flight.prefill_rows == 0 {
             self.target.record(rows, seconds);
-            self.credit += PROBING_SHARE * seconds;
+            self.credit += if could_draft { PROBING_SHARE * seconds } else { 0.0 };
         }
     }
 
-    /// Gives drafts to the sequences of `batch`, which are about to decode. They leave a row, a pick and a page for each
-    /// of the `running`.
-    pub fn prepare(&mut self, batch: &mut [&mut Running], pool: &mut Pool, running: usize, busy: bool) -> Verdict {
+    /// Gives at most `room` drafts to the sequences of `batch`, which are about to decode. They leave a page for each of
+    /// the `running`.
+    pub fn prepare(
+        &mut self,
+        batch: &mut [&mut Running],
+        pool: &mut Pool,
+        room: usize,
+        running: usize,
+        busy: bool,
+    ) -> Verdict {
         let answering = batch.iter_mut().filter(|member| member.entry.prefilled.is_none());
         answering.for_each(|member| self.follow(member, pool));
-        let room = self.terms.limits.max_picks.min(self.terms.limits.max_step_tokens) - running;
         // A step of the draft model would empty the pipeline.
         let may_draft = !(busy && self.terms.stages > 1 && self.config.adaptive);
         if self.config.source != DraftSource::Ngram && may_draft {

@@ -67,6 +67,38 @@ fn a_sequence_with_nothing_to_draft_keeps_running_ahead() {
 }
 
 #[test]
+fn drafts_that_could_fill_every_step_let_a_new_request_in() {
+    let mut leader = Leader::new(terms(4, 16, 200), Some(SpecDecodeDraftingConfig { adaptive: false, ..model() }));
+    (0..2).for_each(|id| leader.scheduler.add(sequence(id, 1, 3, 200)));
+    (0..20).for_each(|_| _ = leader.turn());
+    leader.steps.clear();
+    leader.run([sequence(2, 2, 14, 1)]);
+    let mut steps = leader.steps.iter().filter(|(model, ..)| *model == Model::Target);
+    assert!(steps.by_ref().take(2).all(|(_, step, _)| step.feeds.len() == 3));
+    assert_eq!(steps.nth(1).unwrap().1.feeds.iter().map(|feed| feed.tokens()).collect::<Vec<_>>(), [8, 8]);
+}
+
+#[test]
+fn a_draft_model_that_empties_a_pipeline_leaves_no_sequence_behind() {
+    let pipeline = Terms { stages: 2, steps_in_flight: 2, ..terms(2, 32, 200) };
+    let mut leader = Leader::new(pipeline, Some(SpecDecodeDraftingConfig { adaptive: false, ..model() }));
+    (0..2).for_each(|id| leader.scheduler.add(sequence(id, 1, 3, 200)));
+    let progress: Vec<_> = (0..100).flat_map(|_| leader.turn()).collect();
+    let [first, second] = [0, 1].map(|id| progress.iter().filter(|it| it.id == RequestId(id)).count());
+    assert!(first > 20 && first == second, "{first} and {second} tokens");
+}
+
+#[test]
+fn requests_that_opt_out_earn_no_time_for_probing() {
+    let mut leader = Leader::new(terms(1, 64, 800), Some(model()));
+    leader.draft.errors = 8;
+    leader.run([sequence(0, 1, 20, 160), Sequence { speculates: false, ..sequence(1, 2, 20, 2000) }]);
+    leader.steps.clear();
+    leader.run([sequence(2, 3, 200, 40)]);
+    assert!(leader.steps.iter().all(|(model, ..)| *model == Model::Target));
+}
+
+#[test]
 fn options_out_of_range_are_named() {
     assert_eq!(model().check(), Ok(()));
     let error = SpecDecodeDraftingConfig { verify_size: 65, ..model() }.check();
