@@ -27,11 +27,6 @@ pub enum BackendError {
     /// NCCL failed.
     #[error("NCCL: {0}; NCCL_DEBUG=WARN shows the cause")]
     Nccl(String),
-    /// A step of several ranks did not finish within the group's timeout.
-    #[error(
-        "a step has not finished on the GPU after {0:?}, so a rank or a link has stalled; if it is only slow, raise --comm-timeout"
-    )]
-    Stalled(std::time::Duration),
     /// The backend cannot run this model or plan.
     #[error("{0}")]
     Unsupported(String),

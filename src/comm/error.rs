@@ -81,6 +81,9 @@ pub enum Stall {
     /// It has not come back from [work on its device](super::HostComm::on_device).
     #[error("has been stalled on its device")]
     Device,
+    /// It [waits for its device](super::HostComm::await_device), and the ranks linked to that show no fault.
+    #[error("has waited for its device, or for a device or link that it exchanges with,")]
+    Linked,
 }
 
 impl CommError {

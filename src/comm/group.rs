@@ -58,6 +58,11 @@ impl Group {
         Ok(Self { rank, members, placement, context, tiers: Mutex::new(tiers), pairs, segment, world })
     }
 
+    /// The world ranks of the other members.
+    pub fn others(&self) -> impl Iterator<Item = usize> {
+        self.members.iter().copied().filter(|&member| member != self.world.health.rank)
+    }
+
     /// Runs one collective. Any error in it leaves the ranks out of step, so it fails the world.
     #[inline]
     pub fn collective<R>(&self, call: Call, run: impl FnOnce(&mut Tiers, &mut Wait) -> Result<R>) -> Result<R> {

@@ -17,6 +17,11 @@ use super::lock;
 
 pub(super) const PROBE_EVERY: Duration = Duration::from_millis(250);
 
+/// How often a quiet link between two processes is tested.
+pub(super) fn ping_every(timeout: Duration) -> Duration {
+    Duration::from_secs(1).min(timeout / 4)
+}
+
 /// How a rank's news reaches the others.
 pub(super) trait Relay: Send + Sync {
     /// Tells everyone of a failure, and records it unless another came first.
@@ -73,8 +78,10 @@ pub(super) struct Health {
     stalled: Mutex<(Instant, Duration)>,
     /// The number of live [`Busy`] guards.
     busy: AtomicUsize,
-    /// Set while an [`OnDevice`] guard lives.
-    on_device_since: Mutex<Option<Instant>>,
+    /// Set while an [`OnDevice`](super::OnDevice) guard lives.
+    pub on_device_since: Mutex<Option<Instant>>,
+    /// Set during a long wait for a device that may be waiting for other ranks. That wait has its own deadline.
+    pub awaits_linked_device: AtomicBool,
     /// The last collective entered and the last completed, each as a [`Call`], or 0.
     pub last_calls: [AtomicU64; 2],
 }
@@ -92,6 +99,7 @@ impl Health {
             stalled: Mutex::new((Instant::now(), Duration::ZERO)),
             busy: AtomicUsize::new(0),
             on_device_since: Mutex::default(),
+            awaits_linked_device: AtomicBool::new(false),
             last_calls: Default::default(),
         }
     }
@@ -164,11 +172,14 @@ impl Health {
         if let Some(ours) = waits.iter().find(|ours| ours.conflicts_with(&theirs)) {
             return Some(ours.call.mismatch(self.rank, sender, theirs.call));
         }
-        if self.is_excused() {
+        let stalled = self.time_stalled();
+        if stalled <= self.timeout {
             return None;
         }
         let stall = match waits.last() {
-            None if lock(&self.on_device_since).is_some() => Stall::Device,
+            None if self.awaits_linked_device.load(Relaxed) => return None,
+            // The driver too may be waiting for a stopped rank, which is then to be named first.
+            None if lock(&self.on_device_since).is_some() => (stalled > self.deadline(1)).then_some(Stall::Device)?,
             None => Stall::Absent,
             Some(_) if probe.path.contains(&self.rank) => Stall::Deadlocked,
             Some(&waiting) => {
@@ -180,14 +191,19 @@ impl Health {
         probe.overdue.then_some(CommError::Timeout { rank: self.rank, stall, after: self.timeout })
     }
 
-    fn is_excused(&self) -> bool {
+    fn time_stalled(&self) -> Duration {
         let (probed, stalled) = &mut *lock(&self.stalled);
         // Counted by probes, so that a job that is suspended as a whole resumes unharmed.
         *stalled += std::mem::replace(probed, Instant::now()).elapsed().min(2 * self.probe_every());
         if self.busy.load(Acquire) > 0 || self.active.swap(false, Relaxed) {
             *stalled = Duration::ZERO;
         }
-        *stalled <= self.timeout
+        *stalled
+    }
+
+    /// The timeout, and `rounds` times as long as it can then take to notice a silent rank.
+    pub fn deadline(&self, rounds: u32) -> Duration {
+        self.timeout.saturating_add(2 * rounds * ping_every(self.timeout))
     }
 
     pub fn probe_every(&self) -> Duration {
@@ -228,25 +244,6 @@ impl Drop for Busy {
             health.note_progress();
             health.busy.fetch_sub(1, Release);
         }
-    }
-}
-
-/// While it lives, a stall of this rank is put down to its device. See [`HostComm::on_device`](super::HostComm::on_device).
-#[must_use = "the rank is on its device only while the guard lives"]
-pub struct OnDevice<'a>(&'a Health);
-
-impl<'a> OnDevice<'a> {
-    pub(super) fn new(health: &'a Health) -> Self {
-        health.note_progress();
-        *lock(&health.on_device_since) = Some(Instant::now());
-        Self(health)
-    }
-}
-
-impl Drop for OnDevice<'_> {
-    fn drop(&mut self) {
-        self.0.note_progress();
-        *lock(&self.0.on_device_since) = None;
     }
 }
 

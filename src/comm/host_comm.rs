@@ -9,9 +9,10 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::DEFAULT_TIMEOUT;
 use super::call::{Call, Op, type_digest};
+use super::device::{DeviceWait, OnDevice};
 use super::error::{Cause, CommError, Result};
 use super::group::{Direction, Group};
-use super::health::{Busy, CallWatch, OnDevice};
+use super::health::{Busy, CallWatch};
 use super::level::Sink;
 use super::outbox::Outbox;
 use super::reduce::{RedOp, Reducible};
@@ -266,6 +267,24 @@ impl HostComm {
     /// Says that this rank computes, or waits for its device, while the guard lives. A timeout then says so too.
     pub fn on_device(&self) -> OnDevice<'_> {
         OnDevice::new(&self.group.world.health)
+    }
+
+    /// Polls `is_done` for work on this rank's device, which exchanges with the devices of the `linked` groups' ranks.
+    ///
+    /// If one of those ranks is stopped or stuck, the timeout names it. If all only wait for their devices, it is
+    /// [`Stall::Linked`](super::Stall::Linked). With no other ranks, the wait has no deadline of its own.
+    pub fn await_device<E: From<CommError>>(
+        &self,
+        linked: &[Self],
+        mut is_done: impl FnMut() -> std::result::Result<bool, E>,
+    ) -> std::result::Result<(), E> {
+        let mut wait = DeviceWait::new(&self.group.world.health);
+        while !is_done()? {
+            wait.go_on(linked.iter().flat_map(|comm| comm.group.others()))?;
+            std::thread::yield_now();
+        }
+        // Work whose exchanges were aborted ends too, with garbage.
+        Ok(self.check()?)
     }
 
     /// A view of this rank's collectives, in all its groups.

@@ -15,6 +15,7 @@
 //! ```
 
 mod call;
+mod device;
 mod error;
 mod group;
 mod health;
@@ -37,8 +38,9 @@ mod world;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+pub use device::OnDevice;
 pub use error::{Cause, CommError, Stall};
-pub use health::{Busy, CallWatch, OnDevice};
+pub use health::{Busy, CallWatch};
 pub use host_comm::HostComm;
 pub use id::{HostGroupId, Transport};
 pub use join::{JoinOptions, Joined, Starter, StarterKind, join};

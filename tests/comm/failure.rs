@@ -73,6 +73,51 @@ fn a_rank_stalled_on_its_device_is_named_whatever_its_other_threads_do() {
     });
 }
 
+/// Rank 2's device waits for rank 1's, and rank 0 for rank 2. Rank 1 does `fault` first, when they have begun to.
+fn wait_on_linked_devices(comm: HostComm, fault: fn(&HostComm) -> Result<(), CommError>) -> Result<(), CommError> {
+    let Some(linked) = comm.split((comm.rank() > 0).then_some(0), 0)? else { return comm.recv(2) };
+    let _on_device = comm.on_device();
+    if comm.rank() == 1 {
+        std::thread::sleep(Duration::from_millis(100));
+        fault(&comm)?;
+    }
+    comm.await_device(&[linked], || {
+        std::thread::sleep(Duration::from_millis(1));
+        Ok(false)
+    })
+}
+
+#[test]
+fn a_stopped_rank_is_named_rather_than_one_whose_device_waits_for_it() {
+    expect(impatient(Job::of_processes(3)), &[0, 2], timed_out(1, Stall::Silent), |comm| {
+        wait_on_linked_devices(comm, |comm| {
+            signal_if(comm, 1, Signal::SIGSTOP);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn a_stuck_rank_is_named_rather_than_one_whose_device_waits_for_it() {
+    expect(impatient(Job::of_each_kind(3)), &[0, 1, 2], timed_out(1, Stall::Device), |comm| {
+        wait_on_linked_devices(comm, poll)
+    });
+}
+
+#[test]
+fn linked_devices_that_all_hang_time_out() {
+    let timeout = Duration::from_millis(100);
+    std::thread::scope(|scope| {
+        for comm in HostComm::try_threads(2, timeout).unwrap() {
+            scope.spawn(move || {
+                let _on_device = comm.on_device();
+                let ended = comm.await_device(std::slice::from_ref(&comm), || Ok(false));
+                assert!(matches!(ended, Err(CommError::Timeout { stall: Stall::Linked, .. })), "{ended:?}");
+            });
+        }
+    });
+}
+
 #[test]
 fn the_death_of_rank_0_is_named() {
     expect(Job::of_processes(4), &[1, 2, 3], failed(0, Cause::Died), |comm| {

@@ -50,8 +50,11 @@ fn a_killed_rank_ends_the_job_within_5_seconds_and_frees_the_card() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_stopped_rank_is_named() {
-    let (message, _) = strike("peer", [2, 1, 1], Signal::SIGSTOP, &["--comm-timeout", "4"]);
-    assert!(message.lines().any(|line| line.starts_with("error: ") && line.contains("rank 1")), "{message}");
+    for (route, plan) in [("peer", [2, 1, 1]), ("nccl", [2, 1, 1]), ("nccl", [1, 2, 1])] {
+        let (message, _) = strike(route, plan, Signal::SIGSTOP, &["--comm-timeout", "4"]);
+        let names_it = |line: &str| line.starts_with("error: ") && line.contains("rank 1 has ");
+        assert!(message.lines().any(names_it), "{route} {plan:?}: {message}");
+    }
 }
 
 #[test]

@@ -1,36 +1,25 @@
 //! Waiting for a device whose stream may be waiting for other ranks.
 
-use std::time::Instant;
-
 use rankwise_kernels::cuda::{Event, Stream};
 
-use crate::backend::{BackendError, Groups, Result};
+use crate::backend::{Groups, Result};
 use crate::comm::HostComm;
 
 /// Waits until the job fails or stalls, which the driver's own waits would outlast. A sibling shares its parent's
 /// stream, and so its waiter.
 #[derive(Clone)]
 pub(super) struct Waiter {
-    comm: HostComm,
-    has_peers: bool,
+    /// The tensor group and the pipeline.
+    linked: [HostComm; 2],
 }
 
 impl Waiter {
     pub fn new(groups: &Groups) -> Self {
-        Self { comm: groups.tensor.clone(), has_peers: groups.tensor.n_ranks() > 1 || groups.pipeline.n_ranks() > 1 }
+        Self { linked: [groups.tensor.clone(), groups.pipeline.clone()] }
     }
 
     pub fn wait(&self, event: &Event) -> Result<()> {
-        let started = Instant::now();
-        while !event.is_reached()? {
-            self.comm.check()?;
-            if self.has_peers && started.elapsed() > self.comm.timeout() {
-                return Err(BackendError::Stalled(self.comm.timeout()));
-            }
-            std::thread::yield_now();
-        }
-        // A step whose collectives were aborted ends too, with garbage.
-        Ok(self.comm.check()?)
+        self.linked[0].await_device(&self.linked, || Ok(event.is_reached()?))
     }
 
     /// Waits for everything queued so far. It precedes a call that would: a large copy, a load or a release.

@@ -19,7 +19,7 @@ use super::door::{self, Calling, Door, is_hang_up};
 use super::roster::Card;
 use super::socket::{frame, is_ready, read_frame, send_descriptor, write_all};
 use crate::comm::error::{Cause, CommError, Result, Stall};
-use crate::comm::health::{Health, Probe, Relay};
+use crate::comm::health::{Health, Probe, Relay, ping_every};
 use crate::comm::lock;
 use crate::comm::shm::Arena;
 use crate::comm::wait::NAP;
@@ -28,7 +28,6 @@ use crate::comm::world::Lane;
 /// How long a rank waits for rank 0 to say which failure came first.
 const VERDICT: Duration = Duration::from_millis(500);
 const TURN: Duration = Duration::from_millis(5);
-const PING_EVERY: Duration = Duration::from_secs(1);
 
 /// The first frame on a connection, after the caller's rank.
 #[derive(Serialize, Deserialize)]
@@ -217,7 +216,7 @@ impl Control {
 
     /// Serves a link until its peer says goodbye.
     fn listen(&self, link: &Link) -> io::Result<()> {
-        let tick = PING_EVERY.min(self.timeout / 4);
+        let tick = ping_every(self.timeout);
         let mut silence = Duration::ZERO;
         while !self.door.is_closed() {
             let since = Instant::now();

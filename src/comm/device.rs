@@ -1,0 +1,74 @@
+//! A rank's waits for its device, and whom a stall of those is put down to.
+//!
+//! A device that waits for a peer's looks just like one that hangs. So the surest causes get to speak first: a silent
+//! rank, then one that is stuck on its own, and last one whose device may only be waiting.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::call::{Call, Op};
+use super::error::{CommError, Result, Stall};
+use super::health::{Health, Waiting};
+use super::lock;
+use super::world::WORLD_CONTEXT;
+
+/// While it lives, a stall of this rank is put down to its device. See [`HostComm::on_device`](super::HostComm::on_device).
+#[must_use = "the rank is on its device only while the guard lives"]
+pub struct OnDevice<'a>(&'a Health);
+
+impl<'a> OnDevice<'a> {
+    pub(super) fn new(health: &'a Health) -> Self {
+        health.note_progress();
+        *lock(&health.on_device_since) = Some(Instant::now());
+        Self(health)
+    }
+}
+
+impl Drop for OnDevice<'_> {
+    fn drop(&mut self) {
+        self.0.note_progress();
+        *lock(&self.0.on_device_since) = None;
+    }
+}
+
+/// One call of [`HostComm::await_device`](super::HostComm::await_device).
+pub(super) struct DeviceWait<'a> {
+    health: &'a Health,
+    probed: Instant,
+    /// Counted by probes, so that a job that is suspended as a whole resumes unharmed.
+    waited: Duration,
+}
+
+impl<'a> DeviceWait<'a> {
+    pub fn new(health: &'a Health) -> Self {
+        Self { health, probed: Instant::now(), waited: Duration::ZERO }
+    }
+
+    /// Fails if the world has or time is up. Now and then it asks the `linked` world ranks what they are doing.
+    pub fn go_on(&mut self, linked: impl Iterator<Item = usize>) -> Result<()> {
+        let (health, probe_every) = (self.health, self.health.probe_every());
+        health.check()?;
+        if self.probed.elapsed() < probe_every {
+            return Ok(());
+        }
+        self.waited += probe_every;
+        for peer in linked {
+            if self.waited > health.deadline(3) {
+                let stalled = CommError::Timeout { rank: health.rank, stall: Stall::Linked, after: health.timeout };
+                return Err(health.fail(stalled));
+            }
+            health.awaits_linked_device.store(true, Relaxed);
+            let waiting = Waiting { peer, context: WORLD_CONTEXT, turn: 0, call: Call::new(Op::Send, 0, 0) };
+            health.probe(waiting, self.waited >= health.timeout);
+        }
+        self.probed = Instant::now();
+        Ok(())
+    }
+}
+
+impl Drop for DeviceWait<'_> {
+    fn drop(&mut self) {
+        self.health.note_progress();
+        self.health.awaits_linked_device.store(false, Relaxed);
+    }
+}
