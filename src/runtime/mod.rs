@@ -268,6 +268,8 @@ impl LlmInferenceRuntime {
 
     /// Stops the ranks, cancelling open requests, and returns the failure that stopped them earlier, if any.
     /// Without rank 0, it waits for the process that has it. Dropping the runtime does the same, silently.
+    ///
+    /// After a timeout it leaves a stuck rank's thread behind, unless the ranks use the caller's CUDA resources.
     pub fn shutdown(mut self) -> Result<(), RuntimeError> {
         self.coordinator.join()
     }

@@ -241,6 +241,22 @@ fn a_stopped_stage_of_another_replica_is_named() {
     assert!(message.contains("error: rank 3 has "), "{message}");
 }
 
+#[test]
+fn shutdown_does_not_wait_for_a_rank_that_has_timed_out() {
+    let (_folder, model) = random_model(json!({}));
+    let mut config = threads([1, 1, 2]);
+    config.parallel.comm_timeout = Duration::from_secs(1);
+    let runtime = LlmInferenceRuntime::new(model, config).unwrap();
+    // The first request goes to replica 0, whose sinks run on rank 0's thread.
+    let (_release, stuck) = std::sync::mpsc::channel::<()>();
+    runtime.submit_with(request(0, 1), move |_| _ = stuck.recv()).unwrap();
+    while !runtime.has_stopped() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let message = runtime.shutdown().unwrap_err().to_string();
+    assert!(message.starts_with("rank 0 has kept other ranks waiting"), "{message}");
+}
+
 /// The limit is on CPU time, which the machine's load doesn't stretch; it only has to tell sleeping from spinning.
 #[test]
 fn an_idle_job_sleeps_and_outlasts_its_timeout() {

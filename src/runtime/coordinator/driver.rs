@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::first_failure;
+use super::threads::first_failure;
 use crate::backend::{Backend, Outcome, Step};
 use crate::comm::HostComm;
 use crate::runtime::desk::Desk;

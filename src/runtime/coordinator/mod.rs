@@ -3,12 +3,13 @@
 mod assets;
 mod driver;
 mod muster;
+mod threads;
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread::JoinHandle;
 
 pub(super) use self::assets::Assets;
+use self::threads::RankThreads;
 use super::desk::Desk;
 use super::front::Front;
 use super::plan::{ParallelPlan, Placement, RankPlan, Setup};
@@ -17,7 +18,7 @@ use super::{DeviceKind, ModelArtifacts, RuntimeConfig, RuntimeError, activity};
 use crate::backend::cpu::CpuBackend;
 use crate::backend::cuda::{CudaBackend, CudaResources};
 use crate::backend::{self, Backend, Groups, Limits};
-use crate::comm::{CommError, HostComm};
+use crate::comm::HostComm;
 use crate::model::Adapters;
 
 /// The running ranks of this process.
@@ -34,12 +35,6 @@ pub(super) struct Starting {
     /// Its limits are still those asked for.
     coordinator: RuntimeCoordinator,
     loaded: Receiver<Limits>,
-}
-
-struct RankThreads {
-    /// The way to the leaders. Closing it stops the ranks.
-    front: Arc<Front>,
-    by_rank: Vec<(usize, JoinHandle<Result<(), RuntimeError>>)>,
 }
 
 impl RuntimeCoordinator {
@@ -60,26 +55,26 @@ impl RuntimeCoordinator {
         activity::watch(&comms[0]);
 
         let (report, loaded) = mpsc::channel();
-        let mut threads = RankThreads { front: Front::new(config, replicas), by_rank: Vec::new() };
+        let mut threads = RankThreads::new(Front::new(config, replicas), comms[0].clone(), &config.parallel);
         for (index, comm) in comms.iter().enumerate() {
             let (rank, ordinal) = (comm.rank(), config.parallel.local_rank_devices.get(index).copied());
-            let desks = (0..replicas).filter(|_| rank == 0).map(|replica| Desk::new(threads.front.clone(), replica));
-            let thread = setup.for_rank(artifacts.config(), &plan, rank, ordinal).and_then(|plan| {
+            let front = threads.front.clone();
+            let desks = (0..replicas).filter(|_| rank == 0).map(|replica| Desk::new(front.clone(), replica));
+            let started = setup.for_rank(artifacts.config(), &plan, rank, ordinal).and_then(|plan| {
                 let (comm, assets, loaded) = (comm.clone(), assets.clone(), report.clone());
                 let resources = config.parallel.local_rank_resources.get(index).cloned().unwrap_or_default();
                 let task = RankTask { comm, plan, resources, assets, loaded, desks: desks.collect() };
-                let thread = std::thread::Builder::new().name(format!("rank-{rank}"));
-                thread.spawn(move || task.run()).map_err(|_| RuntimeError::Thread(rank))
+                threads.start(rank, move || task.run())
             });
             // The ranks that have started wait for this one.
-            threads.by_rank.push((rank, thread.inspect_err(|error| _ = comm.abort(error))?));
+            started.inspect_err(|error| _ = comm.abort(error))?;
         }
         let (adapters, device, limits) = (assets.adapters.clone(), setup.device(), setup.limits);
         Ok(Starting { coordinator: Self { threads, plan, adapters, device, limits }, loaded })
     }
 
     pub fn owns_global_rank(&self, rank: usize) -> bool {
-        self.threads.by_rank.iter().any(|(own, _)| *own == rank)
+        self.threads.ranks().any(|own| own == rank)
     }
 
     pub fn plan(&self) -> &ParallelPlan {
@@ -99,7 +94,7 @@ impl RuntimeCoordinator {
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.threads.by_rank.iter().any(|(_, thread)| thread.is_finished())
+        self.threads.have_stopped()
     }
 
     pub fn front(&self) -> &Front {
@@ -120,33 +115,11 @@ impl Starting {
     /// Waits until every rank of this process has loaded.
     pub fn ready(self) -> Result<RuntimeCoordinator, RuntimeError> {
         let Self { mut coordinator, loaded } = self;
-        match loaded.iter().nth(coordinator.threads.by_rank.len() - 1) {
+        match loaded.iter().nth(coordinator.threads.ranks().count() - 1) {
             Some(limits) => Ok(RuntimeCoordinator { limits, ..coordinator }),
             None => Err(coordinator.join().err().unwrap_or(RuntimeError::Thread(0))),
         }
     }
-}
-
-impl RankThreads {
-    fn join(&mut self) -> Result<(), RuntimeError> {
-        self.front.close();
-        let ended =
-            self.by_rank.drain(..).map(|(rank, thread)| thread.join().unwrap_or(Err(RuntimeError::Thread(rank))));
-        first_failure(ended)
-    }
-}
-
-impl Drop for RankThreads {
-    fn drop(&mut self) {
-        let _ = self.join();
-    }
-}
-
-/// The failure that caused the others.
-fn first_failure(endings: impl Iterator<Item = Result<(), RuntimeError>>) -> Result<(), RuntimeError> {
-    let echo =
-        |error: &RuntimeError| (error.is_peer_failure(), matches!(error, RuntimeError::Comm(CommError::Aborted(_))));
-    endings.filter_map(Result::err).min_by_key(echo).map_or(Ok(()), Err)
 }
 
 /// The life of one rank's thread.
