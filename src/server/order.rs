@@ -9,7 +9,7 @@ use super::error::ApiError;
 use super::state::Shared;
 use super::tokens::read_request;
 use crate::Token;
-use crate::runtime::{Fields, Prompt, Request};
+use crate::runtime::{Fields, Prompt, Request, RequestError};
 use crate::sampling::derive_seed;
 use crate::text::{ReplyParser, Tokenizer};
 
@@ -20,6 +20,8 @@ const MOST_CHOICES: usize = 1024;
 const MOST_STOP_BYTES: usize = 16 << 10;
 /// The most numbers in the hidden states of one answer's choices.
 const MOST_HIDDEN_VALUES: usize = 1 << 25;
+/// The most log-probabilities that one answer's choices may come to. Each takes over 100 bytes as it is written.
+const MOST_SCORES: usize = 1 << 24;
 /// OpenAI's default for a text completion.
 const TEXT_MAX_TOKENS: usize = 16;
 
@@ -178,17 +180,21 @@ impl Form {
     fn note_prompts(&mut self, shared: &Shared, prompts: &[Prompt], common: &Request) -> Result<(), ApiError> {
         let runtime = shared.loaded()?;
         let is_shown = self.echo || self.shows_token_ids || self.logprobs.max(self.prompt_logprobs).is_some();
-        let mut hidden_values = 0;
-        for prompt in prompts {
-            let tokenize =
-                || runtime.prompt_token_ids(&Request { images: common.images.clone(), ..Request::new(prompt.clone()) });
-            if !common.hidden_states.is_empty() {
-                let rows = tokenize()?.len() * common.hidden_states.len() * self.n;
-                hidden_values += rows * runtime.model_config().hidden;
+        let (mut hidden_values, mut scores) = (0, 0usize);
+        for prompt in prompts.iter().filter(|_| is_shown || !common.hidden_states.is_empty()) {
+            let request = Request { images: common.images.clone(), ..Request::new(prompt.clone()) };
+            let tokens = runtime.prompt_token_ids(&request)?;
+            let limit = runtime.limits().max_len;
+            if tokens.len() >= limit {
+                return Err(RequestError::PromptTooLong { tokens: tokens.len(), limit }.into());
             }
+            hidden_values += tokens.len() * common.hidden_states.len() * self.n * runtime.model_config().hidden;
+            let answer = common.max_tokens.unwrap_or(limit).min(limit - tokens.len());
+            let positions = self.n * (answer + if common.prompt_logprobs { tokens.len() } else { 0 });
+            let per_position = common.sampling.logprobs.map_or(0, |alternatives| alternatives as usize + 1);
+            scores = scores.saturating_add(positions.saturating_mul(per_position));
             // A reply's log-probabilities do not depend on the prompt's text, as a continuation's offsets do.
             if is_shown && (self.api == Api::Text || self.shows_token_ids || self.prompt_logprobs.is_some()) {
-                let tokens = tokenize()?;
                 let text = match prompt {
                     _ if !self.echo => String::new(),
                     Prompt::Text(text) => text.clone(),
@@ -197,11 +203,15 @@ impl Form {
                 self.prompts.push(Shown { tokens, text });
             }
         }
-        match hidden_values > MOST_HIDDEN_VALUES {
-            true => Err(ApiError::invalid(format!(
+        let excess = if hidden_values > MOST_HIDDEN_VALUES {
+            format!(
                 "the hidden states would have more than {MOST_HIDDEN_VALUES} numbers; ask for fewer layers or tokens"
-            ))),
-            false => Ok(()),
-        }
+            )
+        } else if scores > MOST_SCORES {
+            format!("the answer could have over {MOST_SCORES} log-probabilities; lower `max_tokens`, `n` or `logprobs`")
+        } else {
+            return Ok(());
+        };
+        Err(ApiError::invalid(excess))
     }
 }

@@ -1,6 +1,7 @@
 //! A model's tokenizer and chat template, loaded from its folder.
 
 use std::path::Path;
+use std::sync::Mutex;
 
 use tokenizers::EncodeOptions;
 
@@ -10,6 +11,12 @@ use super::pieces::{Pieces, TextDecoder};
 use super::template::ChatTemplate;
 use super::{Chat, ReplyParser, TextError, encoder};
 use crate::Token;
+use crate::gateway::lock;
+
+/// Tokenizing can take 60 bytes of memory for each byte of text, so there is a limit, and long texts take turns.
+const MOST_TEXT_BYTES: usize = 8 << 20;
+const LONG_TEXT_BYTES: usize = 1 << 20;
+static LONG_TEXT_TURN: Mutex<()> = Mutex::new(());
 
 /// Turns prompts and chats into tokens, and tokens into text. Threads share it through an `Arc`.
 pub struct Tokenizer {
@@ -99,6 +106,10 @@ impl Tokenizer {
     }
 
     fn encode_with(&self, text: &str, options: &EncodeOptions) -> Result<Vec<Token>, TextError> {
+        if text.len() > MOST_TEXT_BYTES {
+            return Err(TextError::Encode(format!("it is longer than {} MiB; shorten it", MOST_TEXT_BYTES >> 20)));
+        }
+        let _turn = (text.len() > LONG_TEXT_BYTES).then(|| lock(&LONG_TEXT_TURN));
         let mut tokens = Vec::new();
         self.encoder.encode_into(text, options, &mut tokens).map_err(|error| TextError::Encode(error.to_string()))?;
         Ok(tokens.into_iter().map(|token| Token(token.id())).collect())

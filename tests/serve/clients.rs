@@ -57,7 +57,7 @@ fn a_full_queue_is_a_429_until_there_is_room() {
 #[test]
 fn idle_trickling_and_deaf_clients_hold_up_no_one_and_are_dropped() {
     let server = Server::start("--client-timeout 0.5");
-    let deaf = server.send(TEXT, &with(endless(true), json!({"logprobs": 50, "n": 4})));
+    let deaf = server.send(TEXT, &with(endless(true), json!({"logprobs": 30, "n": 4})));
     let [mut idle, mut half_head, mut half_body] = [(); 3].map(|()| server.connect());
     write!(half_head, "POST {TEXT} HTTP/1.1\r\n").unwrap();
     write!(half_body, "POST {TEXT} HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: 9\r\n\r\n{{").unwrap();
