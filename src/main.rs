@@ -3,5 +3,6 @@
 mod cli;
 
 fn main() -> std::process::ExitCode {
+    rankwise::text::isolate_grammars();
     cli::main().into()
 }

@@ -99,7 +99,8 @@ pub enum RequestError {
     Overloaded,
     /// Sampling found no token to pick.
     #[error(
-        "no token can be picked: the options forbid all of them, or the logits are NaN (f16 overflows on some models)"
+        "no token can be picked: the options forbid all of them, the schema or pattern is too complex to follow, or \
+         the logits are NaN (f16 overflows on some models)"
     )]
     NoToken,
     /// The request was cancelled, or the runtime was shut down.

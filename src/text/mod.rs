@@ -21,7 +21,7 @@ mod tests;
 pub use chat::Chat;
 pub use detokenizer::{Detokenizer, Piece};
 pub use error::TextError;
-pub use grammar::Grammar;
 pub(crate) use grammar::Grammars;
+pub use grammar::{Grammar, isolate_grammars};
 pub use reply::{Reply, ReplyParser, ReplyPart, ToolCall};
 pub use tokenizer::Tokenizer;

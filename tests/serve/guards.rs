@@ -94,6 +94,8 @@ fn invalid_requests_cost_only_themselves_on_two_ranks() {
         text(json!({"stop": "x".repeat(20_000)})),
         text(json!({"hidden_states": [0], "stream": true})),
         text(json!({"guided_regex": "("})),
+        text(json!({"guided_grammar": "start: \"a\""})),
+        text(json!({"prompt": vec!["a"; 1024], "max_tokens": 500, "logprobs": 50})),
         (CHAT, json!({"prompt": "a"})),
         chat(json!({"messages": []})),
         chat(json!({"echo": true, "logprobs": true})),
@@ -102,6 +104,7 @@ fn invalid_requests_cost_only_themselves_on_two_ranks() {
         chat(json!({"messages": picture("file:///picture.png")})),
         chat(json!({"messages": picture("data:image/png;base64,aGk=")})),
         ("/detokenize", json!({"tokens": [99999]})),
+        ("/tokenize", json!({"prompt": "a".repeat(9 << 20)})),
     ] {
         let reply = server.post(path, &body);
         assert_eq!(reply.status, 400, "{body}");
@@ -128,6 +131,22 @@ fn invalid_requests_cost_only_themselves_on_two_ranks() {
     // Brackets in a string are not nesting, and a BOM is not JSON's concern.
     raw(format!("\u{feff}{}", json!({"prompt": format!("\\\"{}", "[".repeat(99))})).as_bytes()).json();
     assert_eq!(Reply::from(beside).json()["choices"], server.post(TEXT, &good).json()["choices"]);
+}
+
+#[test]
+fn a_schema_that_outgrows_memory_costs_only_itself() {
+    // A keyword beside `$ref` makes the compiler copy what it refers to, so each level doubles.
+    let mut levels = json!({"0": {"type": "null"}});
+    for level in 1..40 {
+        let below = json!({"type": ["object", "null"], "$ref": format!("#/$defs/{}", level - 1)});
+        levels[level.to_string()] = json!({"type": "object", "properties": {"a": below, "b": below}});
+    }
+    let server = Server::start("");
+    let ask = |top| server.post(TEXT, &json!({"prompt": "a", "guided_json": {"$defs": levels, "$ref": top}}));
+    let refusal = ask("#/$defs/39");
+    assert_eq!(refusal.status, 400);
+    assert!(refusal.text().contains("compiling it takes more than"));
+    assert_eq!(ask("#/$defs/0").json()["choices"][0]["text"].as_str().unwrap().trim(), "null");
 }
 
 #[test]

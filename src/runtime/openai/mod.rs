@@ -106,9 +106,9 @@ impl Fields {
     fn sampling(&mut self, defaults: &SamplingOptions) -> Result<SamplingOptions, RequestError> {
         let logprobs = match (self.take("logprobs")?, self.take("top_logprobs")?) {
             (Some(WantedLogprobs::Whether(false)), _) => None,
+            (None, None | Some(0)) => defaults.logprobs,
             (_, Some(count)) | (Some(WantedLogprobs::Alternatives(count)), None) => Some(count),
             (Some(WantedLogprobs::Whether(true)), None) => Some(0),
-            (None, None) => defaults.logprobs,
         };
         let bias: Option<BTreeMap<Token, f32>> = self.take("logit_bias")?;
         Ok(SamplingOptions {

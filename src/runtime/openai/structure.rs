@@ -31,7 +31,7 @@ impl Fields {
                 let parallel = self.take("parallel_tool_calls")?.unwrap_or(true);
                 Some(Grammar::ToolCallsOr { tools: tools.clone(), parallel, answer: answer.into() })
             }
-            (None, format) => format,
+            (None, format) => format.or_else(|| strict_calls(tools)),
         })
     }
 
@@ -54,7 +54,7 @@ impl Fields {
     }
 
     fn vllm_grammars(&mut self, prefix: &str) -> Result<impl Iterator<Item = Grammar> + use<>, RequestError> {
-        let [json, regex, choice, grammar] = ["json", "regex", "choice", "grammar"].map(|name| [prefix, name].concat());
+        let [json, regex, choice] = ["json", "regex", "choice"].map(|name| [prefix, name].concat());
         let schema = match self.take(&json)? {
             Some(Value::String(text)) => {
                 Some(serde_json::from_str(&text).map_err(|error| invalid(format!("`{json}` is not JSON: {error}")))?)
@@ -65,7 +65,6 @@ impl Fields {
             schema.map(Grammar::JsonSchema),
             self.take(&regex)?.map(Grammar::Regex),
             self.take(&choice)?.map(Grammar::Choice),
-            self.take(&grammar)?.map(Grammar::Lark),
         ];
         Ok(grammars.into_iter().flatten())
     }
@@ -96,6 +95,16 @@ impl Fields {
             _ => Err(invalid("`tool_choice` must be \"none\", \"auto\", \"required\" or a named function")),
         }
     }
+}
+
+/// If any tool is `strict`, what holds those that are to their schemas.
+fn strict_calls(tools: &[Value]) -> Option<Grammar> {
+    let is_strict = |tool: &Value| tool["function"]["strict"] == true;
+    let held = |tool: &Value| match is_strict(tool) {
+        true => tool.clone(),
+        false => json!({"function": {"name": name_of(tool), "parameters": {}}}),
+    };
+    tools.iter().any(is_strict).then(|| Grammar::TextWithToolCalls(tools.iter().map(held).collect()))
 }
 
 fn any_object() -> Grammar {

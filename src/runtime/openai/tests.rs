@@ -77,6 +77,7 @@ fn the_runtimes_own_options_are_read() {
     expected.sampling.logprobs = Some(4);
     assert_eq!(request, Ok(expected));
     assert!(read(json!({"prompt": "a", "echo": true, "logprobs": 0})).unwrap().prompt_logprobs);
+    assert_eq!(read(json!({"prompt": "a", "top_logprobs": 0})).unwrap().sampling.logprobs, None);
 }
 
 #[test]
@@ -84,6 +85,8 @@ fn formats_and_tool_choices_become_grammars() {
     let (schema, tools) = (json!({"type": "integer"}), vec![tool("a"), tool("b")]);
     let by_schema = || Some(Grammar::JsonSchema(schema.clone()));
     let calls = |tools: &[Value], parallel| Some(Grammar::ToolCalls { tools: tools.into(), parallel });
+    let strict = json!({"type": "function", "function": {"name": "a", "parameters": schema, "strict": true}});
+    let held = vec![strict.clone(), json!({"function": {"name": "b", "parameters": {}}})];
     for (mut body, grammar, offered) in [
         (json!({"response_format": {"type": "text"}}), None, 0),
         (json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}), by_schema(), 0),
@@ -92,6 +95,7 @@ fn formats_and_tool_choices_become_grammars() {
         (json!({"structured_outputs": {"choice": ["x"]}}), Some(Grammar::Choice(vec!["x".into()])), 0),
         (json!({"guided_regex": "x+"}), Some(Grammar::Regex("x+".into())), 0),
         (json!({"tools": tools}), None, 2),
+        (json!({"tools": [strict, tools[1]]}), Some(Grammar::TextWithToolCalls(held)), 2),
         (json!({"tools": tools, "tool_choice": "none"}), None, 0),
         (json!({"tools": tools, "tool_choice": "required"}), calls(&tools, true), 2),
         (json!({"tools": tools, "tool_choice": "required", "parallel_tool_calls": false}), calls(&tools, false), 2),

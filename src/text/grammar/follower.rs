@@ -10,6 +10,9 @@ use crate::sampling::Constraint;
 /// A matcher that fails stays failed and allows no token, which ends its request and no other.
 pub(super) struct Follower {
     matcher: Matcher,
+    /// A plain clone shares its lexer, and with it a lock, a budget and any failure. The copy is put off until the
+    /// answer starts, so that waiting requests cost little.
+    shares_lexer: bool,
     /// The model's vocabulary size, and the matcher's id for the end of the answer.
     vocab: usize,
     end_tokens: Vec<Token>,
@@ -20,11 +23,14 @@ pub(super) struct Follower {
 impl Follower {
     pub(super) fn new(matcher: Matcher, vocab: usize, end_tokens: &[Token]) -> Self {
         let end_tokens = end_tokens.iter().copied().filter(|token| token.index() < vocab).collect();
-        Self { matcher, vocab, end_tokens, ahead: VecDeque::new() }
+        Self { matcher, shares_lexer: true, vocab, end_tokens, ahead: VecDeque::new() }
     }
 
     /// Moves the matcher to the end of `ahead`, unless that breaks the grammar.
     fn seek(&mut self, ahead: &[Token]) -> Option<()> {
+        if std::mem::take(&mut self.shares_lexer) {
+            self.matcher = self.matcher.deep_clone();
+        }
         let shared = self.ahead.iter().zip(ahead).take_while(|(read, wanted)| read == wanted).count();
         if shared < self.ahead.len() {
             self.matcher.rollback(self.ahead.len() - shared).ok()?;

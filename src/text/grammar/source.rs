@@ -1,7 +1,5 @@
 //! Writes a grammar, with what may come before it in a reply, as llguidance takes it.
 
-use std::collections::HashMap;
-
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Value, json};
 
@@ -13,7 +11,6 @@ const JSON_SPACE: &str = r"\x20|\n[\x20\t]{0,40}";
 
 /// The lexer's work can grow with the square of a regular expression's length, before any of its own limits applies.
 const MOST_PATTERN_BYTES: usize = 8 << 10;
-const MOST_LARK_BYTES: usize = 32 << 10;
 
 /// What a grammar needs to know of the model and the prompt.
 #[derive(Clone, Copy)]
@@ -22,6 +19,13 @@ pub(super) struct Setting {
     pub(super) tools: Option<ToolFormat>,
     /// Whether a space that opens the first token is left out of the text, as in SentencePiece.
     pub(super) drops_first_space: bool,
+}
+
+/// What a reply with tool calls consists of.
+enum Calls {
+    One,
+    Several,
+    InText,
 }
 
 /// Of [`Grammar::ToolCallsOr`], only the calls.
@@ -34,21 +38,16 @@ pub(super) fn translate(grammar: &Grammar, setting: Setting) -> Result<TopLevelG
             let choices: Vec<_> = choices.iter().map(|choice| literal(choice)).collect();
             vec![GrammarWithLexer::from_lark(format!("start: CHOICE\nCHOICE: {}", choices.join(" | ")))]
         }
-        Grammar::Lark(text) if text.len() > MOST_LARK_BYTES || !terminals_are_short(text) => {
-            return Err(format!(
-                "a Lark grammar, and each of its terminals written out, can have at most {MOST_LARK_BYTES} bytes"
-            ));
-        }
-        Grammar::Lark(text) => vec![GrammarWithLexer::from_lark(text.clone())],
         Grammar::ToolCalls { tools, parallel } | Grammar::ToolCallsOr { tools, parallel, .. } => {
-            tool_calls(tools, *parallel, setting.tools)?
+            tool_calls(tools, if *parallel { Calls::Several } else { Calls::One }, setting.tools)?
         }
+        Grammar::TextWithToolCalls(tools) => tool_calls(tools, Calls::InText, setting.tools)?,
     };
     let space = match grammar {
         _ if !setting.drops_first_space => "",
-        Grammar::JsonSchema(_) | Grammar::ToolCalls { .. } | Grammar::ToolCallsOr { .. } => r#"" "?"#,
         // The text may have to start with a space, which must not be the one that is dropped.
-        _ => r#"" ""#,
+        Grammar::Regex(_) | Grammar::Choice(_) => r#"" ""#,
+        _ => r#"" "?"#,
     };
     let thought = r"thought /\n{1,2}/?";
     let opening = match setting.reasoning {
@@ -76,37 +75,6 @@ fn json_schema(schema: &Value) -> Result<GrammarWithLexer, String> {
     Ok(GrammarWithLexer::from_json_schema(schema))
 }
 
-/// Terminals are made of terminals, so a few lines can spell a pattern of any length. Names inside strings count too.
-fn terminals_are_short(lark: &str) -> bool {
-    const MOST_NESTING: usize = 64;
-    let words =
-        |text| str::split(text, |it: char| !it.is_alphanumeric() && !"_-".contains(it)).filter(|it| !it.is_empty());
-    let (mut bodies, mut name) = (HashMap::<_, Vec<_>>::new(), "");
-    for line in lark.lines().filter(|line| !line.trim_start().starts_with(['#', '/'])) {
-        let head = line.split_once(':').filter(|_| !line.trim_start().starts_with('|'));
-        name = head.and_then(|(head, _)| words(head).next()).unwrap_or(name);
-        if !name.contains(char::is_lowercase) && !name.is_empty() {
-            bodies.entry(name).or_default().push(line);
-        }
-    }
-    let mut lengths = HashMap::new();
-    for _ in 0..MOST_NESTING {
-        let length = |name: &str, line| {
-            let others = words(line).filter(|&word| word != name).filter_map(|word| lengths.get(word));
-            str::len(line) + others.sum::<usize>()
-        };
-        let next: HashMap<_, usize> =
-            bodies.iter().map(|(&name, lines)| (name, lines.iter().map(|&line| length(name, line)).sum())).collect();
-        if next.values().any(|&length| length > MOST_LARK_BYTES) {
-            return false;
-        } else if next == lengths {
-            return true;
-        }
-        lengths = next;
-    }
-    false
-}
-
 fn check_patterns(schema: &Value) -> Result<(), String> {
     let by_name = schema["patternProperties"].as_object().into_iter().flat_map(|fields| fields.keys());
     for pattern in by_name.map(String::as_str).chain(schema["pattern"].as_str()) {
@@ -127,14 +95,14 @@ fn short_pattern(pattern: &str) -> Result<&str, String> {
 }
 
 /// The rules for calls, then each tool's schema as a grammar of its own, so that its references resolve within it.
-fn tool_calls(tools: &[Value], parallel: bool, format: Option<ToolFormat>) -> Result<Vec<GrammarWithLexer>, String> {
+fn tool_calls(tools: &[Value], reply: Calls, format: Option<ToolFormat>) -> Result<Vec<GrammarWithLexer>, String> {
     let format = format.ok_or("this model's chat template has no tool calls in the Hermes or Llama 3 format")?;
     if tools.is_empty() {
         return Err("a tool call is required, but there are no `tools`".into());
     }
     let (before, key, after) = match format {
-        ToolFormat::Hermes => (format!("{CALL}\n"), "arguments", format!("\n{CALL_END}")),
-        ToolFormat::Llama3 => (String::new(), "parameters", String::new()),
+        ToolFormat::Hermes => ("\n", "arguments", format!("\n{CALL_END}")),
+        ToolFormat::Llama3 => ("", "parameters", String::new()),
     };
     let (mut grammars, mut calls) = (Vec::new(), Vec::new());
     for (index, tool) in tools.iter().enumerate() {
@@ -150,9 +118,16 @@ fn tool_calls(tools: &[Value], parallel: bool, format: Option<ToolFormat>) -> Re
         grammars.push(GrammarWithLexer { name: Some(format!("tool{index}")), ..json_schema(&schema)? });
         calls.push(format!("{} @tool{index}", literal(&format!(r#"{}, "{key}": "#, literal(name)))));
     }
-    let more = if parallel && format == ToolFormat::Hermes { r#"("\n" call)*"# } else { "" };
+    let tag = literal(CALL);
+    let start = match (format, reply) {
+        (ToolFormat::Hermes, Calls::One) => format!("{tag} call"),
+        (ToolFormat::Hermes, Calls::Several) => format!(r#"{tag} call ("\n" {tag} call)*"#),
+        (ToolFormat::Hermes, Calls::InText) => format!("(lead call)* TEXT\nlead[lazy]: TEXT {tag}\nTEXT: /(?s:.)*/"),
+        (ToolFormat::Llama3, Calls::InText) => r"call | /\s*([^{\s](?s:.)*)?/".into(),
+        (ToolFormat::Llama3, _) => "call".into(),
+    };
     let (open, close) = (literal(&format!(r#"{before}{{"name": "#)), literal(&format!("}}{after}")));
-    let rules = format!("start: call {more}\ncall: {open} ({}) {close}", calls.join(" | "));
+    let rules = format!("start: {start}\ncall: {open} ({}) {close}", calls.join(" | "));
     grammars.insert(0, GrammarWithLexer { name: Some("calls".into()), ..GrammarWithLexer::from_lark(rules) });
     Ok(grammars)
 }

@@ -101,21 +101,15 @@ fn random_answers_end_and_match_in_every_kind_of_vocabulary() {
             let (number, word) = text.strip_prefix(' ').unwrap_or(&text).split_once('/').unwrap();
             assert!(number.len() == 2 && number.parse::<u8>().is_ok() && ["the", "é"].contains(&word), "{text:?}");
         }
-        for text in answers(Grammar::Lark("start: \"x\" | \"(\" start \")\"".into())) {
-            let depth = text.len() / 2;
-            assert_eq!(text, format!("{}x{}", "(".repeat(depth), ")".repeat(depth)));
-        }
     }
 }
 
 #[test]
 fn looking_ahead_agrees_with_advancing() {
     let model = Model::new(load("qwen"));
-    let lark = Grammar::Lark(
-        "start: \"(\" WORD \")\" | \"[\" WORD \"]\"\nWORD: LETTER+ | \"WORD\"\nLETTER: \"a\"\n | \"b\"".into(),
-    );
+    let brackets = Grammar::Regex(r"\(([ab]+|WORD)\)|\[([ab]+|WORD)\]".into());
     let mut rng = StdRng::seed_from_u64(5);
-    for grammar in [Grammar::JsonSchema(forecast_schema()), lark].iter().cycle().take(16) {
+    for grammar in [Grammar::JsonSchema(forecast_schema()), brackets].iter().cycle().take(16) {
         let from_scratch = |tokens: &[Token]| {
             let mut fresh = model.follow(grammar, &hello());
             for &token in tokens {
@@ -188,6 +182,23 @@ fn a_reply_can_be_a_call_or_an_answer_that_starts_like_one() {
     }
 }
 
+#[test]
+fn text_is_free_but_for_the_calls_that_it_begins() {
+    let tools = vec![json!({"function": {"name": "sky", "parameters": forecast_schema()}})];
+    let grammar = Grammar::TextWithToolCalls(tools);
+    let forecast = r#"{"city": "é", "days": [1], "metric": true}"#;
+    let hermes = format!("<tool_call>\n{{\"name\": \"sky\", \"arguments\": {forecast}}}\n</tool_call>");
+    for (name, calls) in [
+        ("hermes.jinja", hermes.clone()),
+        ("hermes.jinja", format!("<think>\nHm.\n</think>\n\nI'll look.\n{hermes}\n{hermes} Done.")),
+        ("ipython.jinja", format!(r#"{{"name": "sky", "parameters": {forecast}}}"#)),
+    ] {
+        let model = Model::with_template("llama3", &template(name));
+        let replies = [&calls, "", " It is {é} <tool.", &calls.replace("[1]", "[0]"), &calls.replace("sky", "sea")];
+        assert_eq!(replies.map(|reply| model.accepts(&grammar, &hello(), reply)), [true, true, true, false, false]);
+    }
+}
+
 fn no_thinking() -> serde_json::Map<String, Value> {
     [("enable_thinking".into(), false.into())].into_iter().collect()
 }
@@ -223,7 +234,6 @@ fn white_space_in_json_is_bounded() {
 fn a_grammar_that_cannot_be_kept_is_refused_with_the_cause() {
     let model = Model::new(load("qwen"));
     let schema = Grammar::JsonSchema;
-    let doublings: String = (0..15).map(|level| format!("A{}: A{level} A{level}\n", level + 1)).collect();
     for (grammar, cause) in [
         (schema(json!({"$ref": "https://schemas.invalid/a.json"})), "none is fetched"),
         (schema(json!({"items": {"$ref": "other.json"}})), "none is fetched"),
@@ -236,10 +246,7 @@ fn a_grammar_that_cannot_be_kept_is_refused_with_the_cause() {
         (Grammar::Regex("a?".repeat(5000)), "at most 8192"),
         (schema(json!({"anyOf": [{"pattern": "a?".repeat(5000)}]})), "at most 8192"),
         (schema(json!({"$ref": "#"})), "no answer"),
-        (Grammar::Lark(format!("start: A15\nA0: \"a\"?\n{doublings}")), "written out"),
         (Grammar::Choice(Vec::new()), "empty"),
-        (Grammar::Lark("start: other".into()), "other"),
-        (Grammar::Lark("start: a\na[stop=\"x\"]: /.*/".into()), "`stop`"),
         (Grammar::ToolCalls { tools: vec![json!({"name": "f"})], parallel: false }, "template"),
     ] {
         let error = model.grammars.compile_reply(&grammar, &model.ends, None).err().unwrap().to_string();
