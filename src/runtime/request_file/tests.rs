@@ -1,4 +1,3 @@
-
 use super::entries::MOST_LINE_BYTES;
 use super::*;
 use crate::Token;
