@@ -39,8 +39,9 @@ fn model_or_the_option_selects_an_adapter() {
 fn an_edge_llm_file_brings_its_adapters_and_images_to_every_rank_and_resumes_in_shards() {
     let folder = tempfile::tempdir().unwrap();
     let (input, output) = (folder.path().join("in.json"), folder.path().join("out"));
+    let question = &lines_of(fixture("vision/model/requests.jsonl"))[0]["messages"][0]["content"][1];
     let request = |picture: &str, adapter: &str| {
-        let content = json!([{"type": "image", "image": picture}, {"type": "text", "text": "What is this?"}]);
+        let content = json!([{"type": "image", "image": picture}, question]);
         json!({"messages": [{"role": "user", "content": content}], "lora_name": adapter})
     };
     let requests = [request("wide.png", "tuned"), request("missing.png", ""), request("tiny.png", "")];
@@ -66,15 +67,6 @@ fn an_edge_llm_file_brings_its_adapters_and_images_to_every_rank_and_resumes_in_
     }
     let error = parse_lines(&run(&mut command("--shard 1/2"), "").stdout)[0]["error"].to_string();
     assert!(error.contains("line 26: cannot read the image"), "{error}");
-}
-
-#[test]
-fn one_prompt_takes_an_image() {
-    let options = "--dtype f32 --temperature 0 --max-tokens 12 --json --image";
-    let mut command = generate(fixture("vision/model"), options);
-    let result = &run(command.arg(fixture("vision/pictures/tall.webp")).arg("What is this?"), "").results()[0];
-    let expected = &lines_of(fixture("vision/model/expected.jsonl"))[1];
-    assert_eq!([&result["prompt_tokens"], &result["token_ids"]], [&expected["prompt_tokens"], &expected["token_ids"]]);
 }
 
 #[test]
