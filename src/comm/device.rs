@@ -6,11 +6,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::call::{Call, Op};
 use super::error::{CommError, Result, Stall};
-use super::health::{Health, Waiting};
+use super::health::{Health, Reason, Waiting};
 use super::lock;
-use super::world::WORLD_CONTEXT;
+
+/// The time between polls, once a wait has lasted until its first probe.
+const POLL_EVERY: Duration = Duration::from_millis(2);
 
 /// While it lives, a stall of this rank is put down to its device. See [`HostComm::on_device`](super::HostComm::on_device).
 #[must_use = "the rank is on its device only while the guard lives"]
@@ -35,7 +36,7 @@ impl Drop for OnDevice<'_> {
 pub(super) struct DeviceWait<'a> {
     health: &'a Health,
     probed: Instant,
-    /// Counted by probes, so that a job that is suspended as a whole resumes unharmed.
+    /// Since the last excuse. Counted by probes, so that a job that is suspended as a whole resumes unharmed.
     waited: Duration,
 }
 
@@ -45,11 +46,18 @@ impl<'a> DeviceWait<'a> {
     }
 
     /// Fails if the world has or time is up. Now and then it asks the `linked` world ranks what they are doing.
-    pub fn go_on(&mut self, linked: impl Iterator<Item = usize>) -> Result<()> {
+    pub fn pause(&mut self, linked: impl Iterator<Item = usize>) -> Result<()> {
         let (health, probe_every) = (self.health, self.health.probe_every());
         health.check()?;
         if self.probed.elapsed() < probe_every {
+            match self.waited.is_zero() {
+                true => std::thread::yield_now(),
+                false => std::thread::sleep(POLL_EVERY),
+            }
             return Ok(());
+        }
+        if health.is_excused.swap(false, Relaxed) {
+            self.waited = Duration::ZERO;
         }
         self.waited += probe_every;
         for peer in linked {
@@ -58,8 +66,7 @@ impl<'a> DeviceWait<'a> {
                 return Err(health.fail(stalled));
             }
             health.awaits_linked_device.store(true, Relaxed);
-            let waiting = Waiting { peer, context: WORLD_CONTEXT, turn: 0, call: Call::new(Op::Send, 0, 0) };
-            health.probe(waiting, self.waited >= health.timeout);
+            health.probe(Reason::DeviceWait, Waiting::for_rank(peer), self.waited >= health.timeout);
         }
         self.probed = Instant::now();
         Ok(())

@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::call::Call;
+use super::call::{Call, Op};
 use super::error::{CommError, Result, Stall};
 use super::lock;
+use super::world::WORLD_CONTEXT;
 
 pub(super) const PROBE_EVERY: Duration = Duration::from_millis(250);
 
@@ -44,15 +45,34 @@ pub(super) struct Waiting {
 }
 
 impl Waiting {
+    /// A wait for a world rank outside any call.
+    pub fn for_rank(peer: usize) -> Self {
+        Self { peer, context: WORLD_CONTEXT, turn: 0, call: Call::new(Op::Send, 0, 0) }
+    }
+
     /// Whether two ranks made different calls as the same collective.
     fn conflicts_with(&self, other: &Self) -> bool {
         self.turn > 0 && (self.context, self.turn) == (other.context, other.turn) && self.call != other.call
     }
 }
 
+/// Why a probe was sent.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Reason {
+    /// Its first rank waits.
+    Wait,
+    /// A thread beside that rank waits, so the rank is no part of a cycle.
+    AsideWait,
+    /// That rank's device waits. Such a wait has its own deadline, so a rank that is at work answers.
+    DeviceWait,
+    /// It is that answer.
+    Excuse,
+}
+
 /// Asks a rank why it keeps another waiting.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Probe {
+    reason: Reason,
     /// The ranks that it has passed, from the one that sent it.
     path: Vec<usize>,
     /// The wait of the last of them.
@@ -82,6 +102,8 @@ pub(super) struct Health {
     pub on_device_since: Mutex<Option<Instant>>,
     /// Set during a long wait for a device that may be waiting for other ranks. That wait has its own deadline.
     pub awaits_linked_device: AtomicBool,
+    /// Set when a rank that this one's device may be waiting for says that it is at work.
+    pub is_excused: AtomicBool,
     /// The last collective entered and the last completed, each as a [`Call`], or 0.
     pub last_calls: [AtomicU64; 2],
 }
@@ -100,6 +122,7 @@ impl Health {
             busy: AtomicUsize::new(0),
             on_device_since: Mutex::default(),
             awaits_linked_device: AtomicBool::new(false),
+            is_excused: AtomicBool::new(false),
             last_calls: Default::default(),
         }
     }
@@ -162,29 +185,38 @@ impl Health {
     }
 
     /// Asks the awaited rank why it keeps this one waiting.
-    pub fn probe(&self, waiting: Waiting, overdue: bool) {
-        self.relay.probe(waiting.peer, Probe { path: vec![self.rank], waiting, overdue });
+    pub fn probe(&self, reason: Reason, waiting: Waiting, overdue: bool) {
+        self.relay.probe(waiting.peer, Probe { reason, path: vec![self.rank], waiting, overdue });
     }
 
     /// Answers a probe from a rank that waits for this one. If this rank is at fault, returns the failure to report.
     pub fn probed(&self, probe: &Probe) -> Option<CommError> {
+        if probe.reason == Reason::Excuse {
+            self.is_excused.store(true, Relaxed);
+            return None;
+        }
         let (&sender, theirs, waits) = (probe.path.last()?, probe.waiting, lock(&self.waits).clone());
         if let Some(ours) = waits.iter().find(|ours| ours.conflicts_with(&theirs)) {
             return Some(ours.call.mismatch(self.rank, sender, theirs.call));
         }
         let stalled = self.time_stalled();
+        // Not only at zero, since another rank's probe may have been the one to find the progress.
+        if probe.reason == Reason::DeviceWait && probe.path[0] != self.rank && stalled <= self.probe_every() {
+            self.relay.probe(probe.path[0], Probe { reason: Reason::Excuse, ..probe.clone() });
+        }
         if stalled <= self.timeout {
             return None;
         }
+        let blocked = &probe.path[usize::from(probe.reason == Reason::AsideWait)..];
         let stall = match waits.last() {
             None if self.awaits_linked_device.load(Relaxed) => return None,
             // The driver too may be waiting for a stopped rank, which is then to be named first.
             None if lock(&self.on_device_since).is_some() => (stalled > self.deadline(1)).then_some(Stall::Device)?,
             None => Stall::Absent,
-            Some(_) if probe.path.contains(&self.rank) => Stall::Deadlocked,
+            Some(_) if blocked.contains(&self.rank) => Stall::Deadlocked,
             Some(&waiting) => {
                 let path = [&probe.path[..], &[self.rank]].concat();
-                self.relay.probe(waiting.peer, Probe { path, waiting, overdue: probe.overdue });
+                self.relay.probe(waiting.peer, Probe { path, waiting, ..*probe });
                 return None;
             }
         };

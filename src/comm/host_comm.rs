@@ -86,10 +86,11 @@ impl HostComm {
     /// receiver does. The caller bounds how many are on their way. They keep their order among this handle's and its
     /// clones' sends, and dropping the last of those waits for them to leave.
     pub fn buffered(&self) -> Self {
-        Self { group: self.group.clone(), waiter: self.waiter, outbox: Some(Arc::new(Outbox::new(self.group.clone()))) }
+        let outbox = Outbox::new(self.group.clone(), self.waiter);
+        Self { group: self.group.clone(), waiter: self.waiter, outbox: Some(Arc::new(outbox)) }
     }
 
-    /// The same rank, for a thread that sends and receives beside the rank's own work. Its messages, its waits and its
+    /// The same rank, for a thread that sends and receives beside the rank's own work. Its sends, its receives and its
     /// [`busy`](Self::busy) do not hide a stall of the rank.
     pub fn aside(&self) -> Self {
         Self { group: self.group.clone(), waiter: Waiter::Aside, outbox: self.outbox.clone() }
@@ -213,7 +214,12 @@ impl HostComm {
 
     fn send_bytes(&self, call: Call, message: Cow<'_, [u8]>, to: usize) -> Result<()> {
         match &self.outbox {
-            Some(outbox) => outbox.post(call, message.into_owned(), to),
+            Some(outbox) => {
+                if self.waiter == Waiter::Own {
+                    self.progress();
+                }
+                outbox.post(call, message.into_owned(), to)
+            }
             None => {
                 self.group.with_peer((Direction::To, to), call, self.waiter, |level, wait| level.send(&message, wait))
             }
@@ -272,7 +278,7 @@ impl HostComm {
     /// Polls `is_done` for work on this rank's device, which exchanges with the devices of the `linked` groups' ranks.
     ///
     /// If one of those ranks is stopped or stuck, the timeout names it. If all only wait for their devices, it is
-    /// [`Stall::Linked`](super::Stall::Linked). With no other ranks, the wait has no deadline of its own.
+    /// [`Stall::Linked`](super::Stall::Linked). While one is at work, or with no other ranks, the wait has no deadline.
     pub fn await_device<E: From<CommError>>(
         &self,
         linked: &[Self],
@@ -280,8 +286,7 @@ impl HostComm {
     ) -> std::result::Result<(), E> {
         let mut wait = DeviceWait::new(&self.group.world.health);
         while !is_done()? {
-            wait.go_on(linked.iter().flat_map(|comm| comm.group.others()))?;
-            std::thread::yield_now();
+            wait.pause(linked.iter().flat_map(|comm| comm.group.others()))?;
         }
         // Work whose exchanges were aborted ends too, with garbage.
         Ok(self.check()?)

@@ -14,7 +14,7 @@ use super::net::{Address, Entrant, Listeners, Reach, Secret};
 use super::{DEFAULT_TIMEOUT, HostComm, lock, mpi, value};
 
 /// Starts an exported id. Raise the last number with any change to what ranks exchange.
-const VERSION: &str = concat!("rankwise-", env!("CARGO_PKG_VERSION"), "-3");
+const VERSION: &str = concat!("rankwise-", env!("CARGO_PKG_VERSION"), "-4");
 
 /// What carries a group's data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]

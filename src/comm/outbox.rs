@@ -7,12 +7,15 @@ use std::thread::JoinHandle;
 use super::call::Call;
 use super::error::{OrSystem, Result};
 use super::group::{Direction, Group};
+use super::health::Waiting;
 use super::lock;
 use super::wait::Waiter;
 
 /// The messages of one rank that are on their way. Dropping it waits until they have left, or the world has failed.
 pub(super) struct Outbox {
     group: Arc<Group>,
+    /// The thread that will wait for them.
+    owner: Waiter,
     /// For each rank, made on first use.
     couriers: Mutex<Vec<Option<Courier>>>,
 }
@@ -23,8 +26,8 @@ struct Courier {
 }
 
 impl Outbox {
-    pub fn new(group: Arc<Group>) -> Self {
-        Self { couriers: Mutex::new(group.members.iter().map(|_| None).collect()), group }
+    pub fn new(group: Arc<Group>, owner: Waiter) -> Self {
+        Self { couriers: Mutex::new(group.members.iter().map(|_| None).collect()), group, owner }
     }
 
     pub fn post(&self, call: Call, message: Vec<u8>, to: usize) -> Result<()> {
@@ -54,8 +57,10 @@ impl Courier {
 
 impl Drop for Outbox {
     fn drop(&mut self) {
-        for Courier { messages, thread } in lock(&self.couriers).drain(..).flatten() {
+        for (courier, &peer) in lock(&self.couriers).drain(..).zip(&self.group.members) {
+            let Some(Courier { messages, thread }) = courier else { continue };
             drop(messages);
+            let _listed = (self.owner == Waiter::Own).then(|| self.group.world.health.list(Waiting::for_rank(peer)));
             let _ = thread.join();
         }
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::call::{Call, Op};
 use super::error::{CommError, Result};
-use super::health::{Health, PROBE_EVERY, Waiting};
+use super::health::{Health, PROBE_EVERY, Reason, Waiting};
 
 /// Spinning ends about when it has cost as much as a futex wake.
 const SPIN: Duration = Duration::from_micros(20);
@@ -98,6 +98,7 @@ impl<'a> Wait<'a> {
         let health = self.health;
         let waiting = Waiting { peer, context: self.context, turn: self.turn, call: self.call };
         let _listed = (self.waiter == Waiter::Own).then(|| health.list(waiting));
+        let reason = if self.waiter == Waiter::Own { Reason::Wait } else { Reason::AsideWait };
         let probe_every = health.probe_every();
         let (mut waited, mut next_probe, mut left_at) = (Duration::ZERO, probe_every, None);
         let mut woke = Instant::now();
@@ -112,7 +113,7 @@ impl<'a> Wait<'a> {
                 return Err(CommError::left(peer));
             }
             if waited >= next_probe {
-                health.probe(waiting, waited >= health.timeout);
+                health.probe(reason, waiting, waited >= health.timeout);
                 next_probe = waited + probe_every;
             }
             event.sleep(waited)?;

@@ -10,7 +10,7 @@ use crate::job::Start;
 use crate::job::{Body, Job, Outcome, command_of};
 
 /// Long enough that a loaded machine doesn't silence a healthy rank.
-const TIMEOUT: Duration = Duration::from_secs(2);
+pub const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Runs the jobs side by side, and expects `error` on each of `ranks`.
 fn expect(jobs: Vec<Job>, ranks: &[usize], error: CommError, body: Body) {
@@ -19,7 +19,7 @@ fn expect(jobs: Vec<Job>, ranks: &[usize], error: CommError, body: Body) {
     }
 }
 
-fn impatient(jobs: Vec<Job>) -> Vec<Job> {
+pub fn impatient(jobs: Vec<Job>) -> Vec<Job> {
     jobs.into_iter().map(|job| job.with_timeout(TIMEOUT)).collect()
 }
 
@@ -101,6 +101,18 @@ fn a_stopped_rank_is_named_rather_than_one_whose_device_waits_for_it() {
 fn a_stuck_rank_is_named_rather_than_one_whose_device_waits_for_it() {
     expect(impatient(Job::of_each_kind(3)), &[0, 1, 2], timed_out(1, Stall::Device), |comm| {
         wait_on_linked_devices(comm, poll)
+    });
+}
+
+#[test]
+fn a_rank_that_sticks_after_long_work_is_named_rather_than_one_whose_device_waits_for_it() {
+    expect(impatient(Job::of_each_kind(3)), &[0, 1, 2], timed_out(1, Stall::Device), |comm| {
+        wait_on_linked_devices(comm, |comm| {
+            let busy = comm.busy();
+            std::thread::sleep(TIMEOUT * 3 / 2);
+            drop(busy);
+            poll(comm)
+        })
     });
 }
 
@@ -253,57 +265,6 @@ fn a_timeout_names_the_rank_that_holds_up_the_others() {
 fn a_sender_that_hangs_is_named() {
     expect(impatient(Job::of_all_transports(4)), &[0, 1, 2, 3], timed_out(0, Stall::Absent), |comm| {
         if comm.rank() == 0 { poll(&comm) } else { comm.broadcast(&mut 0, 0) }
-    });
-}
-
-#[test]
-fn idle_roots_and_working_ranks_never_time_out() {
-    let body = |comm: HostComm| {
-        let pause = TIMEOUT * 3 / 2;
-        let pair = comm.split(Some(comm.rank() / 2), 0)?.unwrap();
-        match comm.rank() {
-            0 | 2 => {
-                let _busy = comm.busy();
-                std::thread::sleep(pause);
-            }
-            4 => (0..30).for_each(|_| {
-                std::thread::sleep(pause / 30);
-                comm.progress();
-            }),
-            _ => {}
-        }
-        if comm.rank() < 2 {
-            pair.broadcast(&mut 0, 0)?
-        } else {
-            pair.sync(false)?
-        }
-        // Ranks that wait only through another are excused too.
-        let _busy = (comm.rank() == 0).then(|| comm.busy());
-        if comm.rank() == 0 {
-            std::thread::sleep(pause);
-        }
-        comm.broadcast(&mut 0, 0)
-    };
-    for mut running in impatient(Job::of_each_kind(6)).iter().map(|job| job.start(body)).collect::<Vec<_>>() {
-        assert_eq!(running.results(0..6), vec![Ok(()); 6]);
-    }
-}
-
-/// Rank 1 has waited for longer than the timeout by then, so only rank 0's last progress excuses it.
-#[test]
-fn a_job_that_is_suspended_as_a_whole_resumes() {
-    Job::new(Transport::Shm, 2).with_timeout(TIMEOUT).passes(|comm| {
-        let pids = comm.all_gather(&std::process::id().to_string())?;
-        if comm.rank() == 0 {
-            for _ in 0..9 {
-                comm.progress();
-                std::thread::sleep(TIMEOUT / 7);
-            }
-            let suspend = "kill -STOP $@; sleep 2.5; kill -CONT $@";
-            assert!(command_of("sh -c").args([suspend, "sh"]).args(pids).status().unwrap().success());
-            std::thread::sleep(TIMEOUT / 7);
-        }
-        comm.sync(false)
     });
 }
 

@@ -4,4 +4,5 @@ mod conformance;
 mod failure;
 mod generate;
 mod job;
+mod patience;
 mod program;
