@@ -7,7 +7,7 @@ use super::keys::Key;
 use super::{Capacity, ContextCacheMetrics};
 use crate::{Page, SessionId};
 
-/// Who wants a cached page kept. The first kind is evicted first.
+/// Who wants a cached page kept. The first kind is evicted first, unless there are too many pins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Keeper {
     Nobody,
@@ -62,6 +62,7 @@ pub(super) struct Pool {
     /// In the order of eviction.
     cached: BTreeSet<(Keeper, u64, Page)>,
     cached_pins: usize,
+    longest_pin: usize,
     index: HashMap<Key, Page>,
     sessions: HashMap<SessionId, Vec<(Page, u64)>>,
     clock: u64,
@@ -77,6 +78,7 @@ impl Pool {
             used: 0,
             cached: BTreeSet::new(),
             cached_pins: 0,
+            longest_pin: 0,
             index: HashMap::new(),
             sessions: HashMap::new(),
             clock: 0,
@@ -178,6 +180,7 @@ impl Pool {
     /// Takes back a sequence's pages, of which the first are filled as `keys` say. Of those, the first `pins` are
     /// pinned, and all replace the pages that `session` kept.
     pub fn release(&mut self, pages: &[Page], keys: &[Key], pins: usize, session: Option<&SessionId>) {
+        self.longest_pin = self.longest_pin.max(pins);
         let mut claims = Vec::new();
         // A page is of no use without those before it, so the last is made the oldest.
         for (index, &page) in pages.iter().enumerate().rev() {
@@ -211,7 +214,12 @@ impl Pool {
     }
 
     fn evict(&mut self) {
-        let &(.., page) = self.cached.first().expect("no more pages are taken than are available");
+        // Old pins must not come to fill the cache, but a single one may.
+        let next = match self.cached_pins > self.longest_pin.max(self.capacity.cached_pages / 2) {
+            true => self.cached.range((Keeper::Pin, 0, Page(0))..).next(),
+            false => self.cached.first(),
+        };
+        let &(.., page) = next.expect("no more pages are taken than are available");
         self.update(page, |state| state.filled = false);
         self.evicted += 1;
     }

@@ -54,6 +54,13 @@ fn sessions_outlast_other_pages_until_they_end_and_pins_outlast_sessions() {
 }
 
 #[test]
+fn old_pins_do_not_crowd_out_the_rest_of_the_cache() {
+    let leader = &mut keeping(12);
+    (1..=6).for_each(|text| _ = probe(leader, text, Reuse { pinned: 13, ..Reuse::default() }));
+    assert_eq!([7, 8, 7, 8, 6, 5].map(|text| plain(leader, text)), [0, 0, 12, 12, 12, 12]);
+}
+
+#[test]
 fn a_pin_yields_only_to_a_request_that_cannot_run_otherwise() {
     let leader = &mut Leader::new(terms(4, 64, 10), None);
     probe(leader, 1, Reuse { pinned: 13, ..Reuse::default() });
