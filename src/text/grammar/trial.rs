@@ -4,7 +4,7 @@
 //! nothing can stop a thread that does so.
 
 use std::io::{self, BufReader, Read, Write};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -45,7 +45,10 @@ pub(super) fn run(source: &str) -> Result<(), TextError> {
     // A child that fails leaves no verdict. Its status is lost where SIGCHLD is ignored.
     let _ = child.stdin.take().map(|mut input| input.write_all(source.as_bytes()));
     let verdict = child.stdout.take().and_then(|output| serde_json::from_reader(BufReader::new(output)).ok());
-    let _ = child.wait();
+    // A batch system signals every process of a job, which says nothing of the grammar.
+    if child.wait().is_ok_and(|status| status.signal() == Some(libc::SIGTERM)) {
+        return run(source);
+    }
     let limits =
         || format!("compiling it takes more than {MOST_SECONDS} s or {} MiB; simplify it", MOST_HEAP_BYTES >> 20);
     verdict.unwrap_or_else(|| Some(limits())).map_or(Ok(()), |reason: String| Err(TextError::Grammar(reason)))
