@@ -38,7 +38,8 @@ pub struct RuntimeConfig {
     pub gpu_memory_utilization: f64,
     /// The most tokens in each replica's KV cache, rounded up to whole pages. By default as many as fit and can be used.
     pub kv_cache_tokens: Option<NonZeroUsize>,
-    /// The most requests that may wait in each replica's queue. More are refused. By default there is no bound.
+    /// The most requests that may wait in each replica's queue. More are refused, as are images for which the encoder
+    /// has no room yet. By default there is no bound, and submitting waits for that room.
     pub max_queued_requests: Option<NonZeroUsize>,
     /// LoRA adapters by the name that requests use: PEFT folders or Hugging Face ids.
     pub lora: BTreeMap<String, String>,

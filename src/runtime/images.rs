@@ -12,10 +12,17 @@ use crate::model::vision::{self, Image, VisionConfig};
 use crate::scheduler::{Media, Sequence};
 use crate::{DType, Token};
 
-/// Callers wait to decode more while this many bytes of pixels wait for the encoder.
+/// No more is decoded while this many bytes of pixels wait for the encoder.
 const MOST_WAITING_BYTES: usize = 512 << 20;
 
 type Key = [u8; 32];
+
+/// What becomes of a request whose images would have to be decoded while the backlog is full.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum WhenFull {
+    Wait,
+    Refuse,
+}
 
 /// What all replicas share of their work on images.
 pub(super) struct ImageStore {
@@ -127,9 +134,15 @@ impl Pictures {
 }
 
 impl ImageStore {
-    pub fn new(artifacts: Arc<ModelArtifacts>, cache_bytes: usize, pruner: VisualPrunerConfig) -> Self {
+    pub fn new(
+        artifacts: Arc<ModelArtifacts>,
+        cache_bytes: usize,
+        pruner: VisualPrunerConfig,
+        when_full: WhenFull,
+    ) -> Self {
         let cache = Mutex::new(EncoderCache { entries: LruCache::new_unbounded(), bytes: 0, budget: cache_bytes });
-        Self { artifacts, cache, backlog: Arc::default(), pruner: Mutex::new(pruner), metrics: Mutex::default() }
+        let backlog = Arc::new(Backlog { bytes: Mutex::default(), shrunk: Condvar::new(), when_full });
+        Self { artifacts, cache, backlog, pruner: Mutex::new(pruner), metrics: Mutex::default() }
     }
 
     pub fn set_pruner(&self, pruner: VisualPrunerConfig) {
@@ -149,10 +162,16 @@ impl ImageStore {
         salt: Option<&str>,
     ) -> Result<Pictures, RequestError> {
         let places = vision.places(prompt, images)?;
-        let room = self.backlog.reserve(images.iter().map(|image| image.tiles() * vision.tile_bytes()).sum());
-        let each = images.iter().zip(places).map(|(image, places)| {
-            let key = Sha256::new_with_prefix(image.digest()).chain_update(salt.unwrap_or_default()).finalize().into();
-            let content = match self.cached(&key) {
+        let look_up = |image| {
+            let key =
+                Sha256::new_with_prefix(Image::digest(image)).chain_update(salt.unwrap_or_default()).finalize().into();
+            (image, key, self.cached(&key))
+        };
+        let found: Vec<_> = images.iter().map(look_up).collect();
+        let tiles: usize = found.iter().filter(|(.., cached)| cached.is_none()).map(|(image, ..)| image.tiles()).sum();
+        let room = self.backlog.reserve(tiles * vision.tile_bytes())?;
+        let each = found.into_iter().zip(places).map(|((image, key, cached), places)| {
+            let content = match cached {
                 Some(embeddings) => Content::Embeddings(embeddings),
                 None => Content::Pixels(vision.pixels(image)?),
             };
@@ -188,20 +207,24 @@ impl EncoderCache {
 }
 
 /// The bytes of pixels that wait for the encoder.
-#[derive(Default)]
 struct Backlog {
     bytes: Mutex<usize>,
     shrunk: Condvar,
+    when_full: WhenFull,
 }
 
 /// One request's part of the backlog.
 struct Room(Arc<Backlog>, usize);
 
 impl Backlog {
-    fn reserve(self: &Arc<Self>, bytes: usize) -> Room {
-        let waited = self.shrunk.wait_while(lock(&self.bytes), |waiting| *waiting >= MOST_WAITING_BYTES);
-        *waited.unwrap_or_else(PoisonError::into_inner) += bytes;
-        Room(self.clone(), bytes)
+    fn reserve(self: &Arc<Self>, bytes: usize) -> Result<Room, RequestError> {
+        let is_full = |waiting: &mut usize| bytes > 0 && *waiting >= MOST_WAITING_BYTES;
+        let mut waiting = lock(&self.bytes);
+        if self.when_full == WhenFull::Refuse && is_full(&mut waiting) {
+            return Err(RequestError::Overloaded);
+        }
+        *self.shrunk.wait_while(waiting, is_full).unwrap_or_else(PoisonError::into_inner) += bytes;
+        Ok(Room(self.clone(), bytes))
     }
 }
 
@@ -209,5 +232,32 @@ impl Drop for Room {
     fn drop(&mut self) {
         *lock(&self.0.bytes) -= self.1;
         self.0.shrunk.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn full(when_full: WhenFull) -> (Arc<Backlog>, Room) {
+        let backlog = Arc::new(Backlog { bytes: Mutex::default(), shrunk: Condvar::new(), when_full });
+        (backlog.clone(), backlog.reserve(MOST_WAITING_BYTES).unwrap())
+    }
+
+    #[test]
+    fn a_full_backlog_refuses_only_what_needs_decoding() {
+        let (backlog, room) = full(WhenFull::Refuse);
+        assert!(matches!(backlog.reserve(1), Err(RequestError::Overloaded)));
+        assert!(backlog.reserve(0).is_ok());
+        drop(room);
+        assert!(backlog.reserve(1).is_ok());
+    }
+
+    #[test]
+    fn a_caller_that_waits_gets_the_room_that_is_freed() {
+        let (backlog, room) = full(WhenFull::Wait);
+        let waiting = std::thread::spawn(move || backlog.reserve(7).map(|room| *lock(&room.0.bytes)));
+        drop(room);
+        assert_eq!(waiting.join().unwrap().unwrap(), 7);
     }
 }

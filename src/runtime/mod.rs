@@ -32,6 +32,7 @@ mod stream;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 pub use self::answer::{Event, HiddenStates, Response};
@@ -40,7 +41,7 @@ pub use self::config::*;
 use self::coordinator::RuntimeCoordinator;
 pub use self::error::{RequestError, RuntimeError};
 use self::front::Job;
-use self::images::ImageStore;
+use self::images::{ImageStore, WhenFull};
 use self::intake::Intake;
 pub(crate) use self::openai::Fields;
 pub use self::options::{ContextCacheConfig, VisualPrunerConfig};
@@ -83,7 +84,8 @@ impl LlmInferenceRuntime {
         config.drafting.iter().try_for_each(SpecDecodeDraftingConfig::check).map_err(RuntimeError::Config)?;
         let adapters: Vec<_> = config.lora.keys().cloned().collect();
         let (cache_bytes, pruner) = (config.context_cache.encoder_cache_bytes, config.visual_pruner.checked()?);
-        let images = Arc::new(ImageStore::new(artifacts.clone(), cache_bytes, pruner));
+        let when_full = if config.max_queued_requests.is_some() { WhenFull::Refuse } else { WhenFull::Wait };
+        let images = Arc::new(ImageStore::new(artifacts.clone(), cache_bytes, pruner, when_full));
         let starting = RuntimeCoordinator::start(&artifacts, config)?;
         // The tokenizer loads while the ranks do.
         let tokenizer = starting.owns_global_rank(0).then(|| artifacts.load_tokenizer());
@@ -140,6 +142,12 @@ impl LlmInferenceRuntime {
         self.enqueue(request, None, Box::new(sink))
     }
 
+    /// Waits for what a [sink](Self::submit_with) sends. It is `None` once the channel has closed or the ranks have
+    /// stopped: a rank that hangs can give its requests no last event.
+    pub fn receive<T>(&self, channel: &Receiver<T>) -> Option<T> {
+        self.coordinator.receive(channel)
+    }
+
     fn enqueue(&self, request: Request, replica: Option<usize>, sink: answer::Sink) -> Result<RequestId, RequestError> {
         let mut job = self.intake()?.accept(request)?;
         let (sequence, reuse) = (&job.sequence, &job.sequence.reuse);
@@ -160,7 +168,7 @@ impl LlmInferenceRuntime {
     }
 
     /// Computes a prompt on every replica and pins it in the context cache, for requests with the same `adapter`.
-    /// Of a chat, that is the leading system messages. Pinned pages are dropped only when a request needs them to run.
+    /// Of a chat, that is the leading system messages. Pins yield only to newer ones, or to a request that needs their room.
     pub fn gen_and_save_system_prompt_kv_cache(
         &self,
         prompt: &Prompt,
@@ -269,7 +277,7 @@ impl LlmInferenceRuntime {
     /// Stops the ranks, cancelling open requests, and returns the failure that stopped them earlier, if any.
     /// Without rank 0, it waits for the process that has it. Dropping the runtime does the same, silently.
     ///
-    /// After a timeout it leaves a stuck rank's thread behind, unless the ranks use the caller's CUDA resources.
+    /// After a failure it leaves a stuck rank's thread behind, unless the ranks use the caller's CUDA resources.
     pub fn shutdown(mut self) -> Result<(), RuntimeError> {
         self.coordinator.join()
     }

@@ -8,7 +8,8 @@ use super::{Event, LlmInferenceRuntime, Request, RequestError, RequestId, Respon
 pub struct ResponseStream<'a> {
     runtime: &'a LlmInferenceRuntime,
     id: RequestId,
-    events: Receiver<Event>,
+    /// Until the last event has been taken.
+    events: Option<Receiver<Event>>,
 }
 
 impl<'a> ResponseStream<'a> {
@@ -19,7 +20,7 @@ impl<'a> ResponseStream<'a> {
     ) -> Result<Self, RequestError> {
         let (sender, events) = mpsc::channel();
         let id = runtime.enqueue(request, replica, Box::new(move |event| drop(sender.send(event))))?;
-        Ok(Self { runtime, id, events })
+        Ok(Self { runtime, id, events: Some(events) })
     }
 
     /// The request's id.
@@ -40,7 +41,9 @@ impl Iterator for ResponseStream<'_> {
     type Item = Event;
 
     fn next(&mut self) -> Option<Event> {
-        self.events.recv().ok()
+        let event = self.runtime.receive(self.events.as_ref()?).unwrap_or(Event::Done(Err(RequestError::Stopped)));
+        self.events.take_if(|_| matches!(event, Event::Done(_)));
+        Some(event)
     }
 }
 

@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use rankwise::comm::{HostComm, Joined, StarterKind};
 use rankwise::runtime::{
     DeviceKind, DraftSource, LlmInferenceRuntime, ModelArtifacts, ModelSource, ParallelExecutionConfig, Prompt,
-    Request, Response, RuntimeConfig, RuntimeError, SamplingOptions, SpecDecodeDraftingConfig,
+    Request, RequestError, Response, RuntimeConfig, RuntimeError, SamplingOptions, SpecDecodeDraftingConfig,
 };
 use rankwise::{DType, Token};
 use serde_json::{Value, json};
@@ -242,7 +242,7 @@ fn a_stopped_stage_of_another_replica_is_named() {
 }
 
 #[test]
-fn shutdown_does_not_wait_for_a_rank_that_has_timed_out() {
+fn neither_a_stream_nor_shutdown_waits_for_a_rank_that_has_timed_out() {
     let (_folder, model) = random_model(json!({}));
     let mut config = threads([1, 1, 2]);
     config.parallel.comm_timeout = Duration::from_secs(1);
@@ -250,9 +250,10 @@ fn shutdown_does_not_wait_for_a_rank_that_has_timed_out() {
     // The first request goes to replica 0, whose sinks run on rank 0's thread.
     let (_release, stuck) = std::sync::mpsc::channel::<()>();
     runtime.submit_with(request(0, 1), move |_| _ = stuck.recv()).unwrap();
-    while !runtime.has_stopped() {
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    // One of these is routed behind it.
+    let streams: Vec<_> = (1..5).map(|index| runtime.submit(request(index, 1)).unwrap()).collect();
+    let stopped = streams.into_iter().map(|stream| stream.wait()).filter(|it| matches!(it, Err(RequestError::Stopped)));
+    assert!(stopped.count() > 0 && runtime.has_stopped());
     let message = runtime.shutdown().unwrap_err().to_string();
     assert!(message.starts_with("rank 0 has kept other ranks waiting"), "{message}");
 }

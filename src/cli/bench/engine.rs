@@ -200,8 +200,10 @@ fn submit(runtime: &LlmInferenceRuntime, requests: Vec<Request>) -> Result<(Vec<
 fn time(runtime: &LlmInferenceRuntime, requests: Vec<Request>) -> anyhow::Result<f64> {
     let wanted = requests[0].max_tokens;
     let started = Instant::now();
-    for outcome in submit(runtime, requests)?.1 {
-        ensure!(Some(outcome?.token_ids.len()) == wanted, "an answer ended early");
+    let (ids, outcomes) = submit(runtime, requests)?;
+    for _ in ids {
+        let response = runtime.receive(&outcomes).ok_or(RequestError::Stopped)??;
+        ensure!(Some(response.token_ids.len()) == wanted, "an answer ended early");
     }
     Ok(started.elapsed().as_secs_f64())
 }
@@ -213,9 +215,9 @@ fn time_steps(runtime: &LlmInferenceRuntime, sizes: [usize; 3], mut requests: Ve
     ensure!(prompt + output < limits.max_len, "the context is too short for the whole batch to decode at once");
     requests[..batch - 1].iter_mut().for_each(|request| request.max_tokens = None);
     let (ids, outcomes) = submit(runtime, requests)?;
-    let first = outcomes.recv()??;
+    let first = runtime.receive(&outcomes).ok_or(RequestError::Stopped)??;
     ids.into_iter().for_each(|id| runtime.cancel(id));
-    outcomes.iter().for_each(drop);
+    while runtime.receive(&outcomes).is_some() {}
     ensure!(
         first.token_ids.len() == output,
         "the context or the KV cache is too small for the whole batch to decode at once"

@@ -6,7 +6,8 @@ mod muster;
 mod threads;
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
 
 pub(super) use self::assets::Assets;
 use self::threads::RankThreads;
@@ -20,6 +21,9 @@ use crate::backend::cuda::{CudaBackend, CudaResources};
 use crate::backend::{self, Backend, Groups, Limits};
 use crate::comm::HostComm;
 use crate::model::Adapters;
+
+/// How often a caller that waits for the ranks looks whether they have stopped.
+const FAILURE_CHECK: Duration = Duration::from_millis(250);
 
 /// The running ranks of this process.
 pub(super) struct RuntimeCoordinator {
@@ -97,6 +101,16 @@ impl RuntimeCoordinator {
         self.threads.have_stopped()
     }
 
+    /// The next message from the ranks, unless they stop first.
+    pub fn receive<T>(&self, channel: &Receiver<T>) -> Option<T> {
+        loop {
+            match channel.recv_timeout(FAILURE_CHECK) {
+                Err(RecvTimeoutError::Timeout) if !self.has_stopped() => {}
+                received => return received.ok(),
+            }
+        }
+    }
+
     pub fn front(&self) -> &Front {
         &self.threads.front
     }
@@ -115,7 +129,8 @@ impl Starting {
     /// Waits until every rank of this process has loaded.
     pub fn ready(self) -> Result<RuntimeCoordinator, RuntimeError> {
         let Self { mut coordinator, loaded } = self;
-        match loaded.iter().nth(coordinator.threads.ranks().count() - 1) {
+        let last = coordinator.threads.ranks().count() - 1;
+        match std::iter::from_fn(|| coordinator.receive(&loaded)).nth(last) {
             Some(limits) => Ok(RuntimeCoordinator { limits, ..coordinator }),
             None => Err(coordinator.join().err().unwrap_or(RuntimeError::Thread(0))),
         }

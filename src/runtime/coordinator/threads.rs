@@ -55,15 +55,20 @@ impl RankThreads {
         self.comm.check().is_err() || self.by_rank.iter().any(|(_, thread)| thread.is_finished())
     }
 
-    /// Stops the ranks, and returns their first failure. One that has timed out may never return, and is left behind.
+    /// Stops the ranks, and returns their first failure. After one, a rank that may never return is left behind: soon
+    /// if the failure is a timeout, and otherwise after as long as a timeout takes.
     pub fn join(&mut self) -> Result<(), RuntimeError> {
         self.front.close();
         self.running = None;
         let (threads, mut failure) = (std::mem::take(&mut self.by_rank), None);
         let patience = PATIENCE.min(self.comm.timeout());
+        let mut left = self.comm.timeout();
         while !threads.is_empty() && lock(&self.ended).recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
-            if let Some(timeout @ CommError::Timeout { .. }) = failure.filter(|_| !self.borrows) {
-                return Err(timeout.into());
+            if let Some(failure) = failure.filter(|_| !self.borrows) {
+                left = left.saturating_sub(patience);
+                if left.is_zero() || matches!(failure, CommError::Timeout { .. }) {
+                    return Err(failure.into());
+                }
             }
             failure = self.comm.check().err();
         }
