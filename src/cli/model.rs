@@ -106,6 +106,7 @@ pub struct ModelOptions {
 pub struct Amendments {
     /// The most requests that may wait in each replica's queue.
     pub max_queued_requests: Option<NonZeroUsize>,
+    pub max_model_len: Option<NonZeroUsize>,
     /// The most sequences that run at once, unless the command line says.
     pub max_num_seqs: Option<NonZeroUsize>,
     /// More adapters by name. Those of the command line win.
@@ -179,6 +180,7 @@ impl ModelOptions {
             }
             config.max_queued_requests = amendments.max_queued_requests;
             config.max_num_seqs = config.max_num_seqs.or(amendments.max_num_seqs);
+            config.max_model_len = config.max_model_len.or(amendments.max_model_len);
             config.lora = amendments.lora.into_iter().chain(config.lora).collect();
             let (comm_timeout, interface) = (self.ranks.timeout(), self.ranks.interface());
             config.parallel = ParallelExecutionConfig { comm_timeout, interface, ..parallel };

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{generate, parse_lines, patch, ranks_of, run, signal, tiny};
+use crate::harness::{copy_of, generate, parse_lines, patch, ranks_of, run, signal, tiny};
 use crate::support;
 
 const OPTIONS: &str = "--seed 1 --top-p 0.92 --max-num-seqs 2 --threads 1 --ignore-eos";
@@ -92,6 +92,38 @@ fn sigterm_to_every_rank_flushes_and_exits_75() {
 
     assert_eq!(run(&mut job.command("llama-default", "-n 2 --output out --resume"), "").status, 3);
     job.assert_complete("-n 2");
+}
+
+#[test]
+fn an_interrupt_prints_the_results_that_wait_for_an_earlier_one() {
+    // With standard input open, the job ends only by the signal. Its first line is the last that could finish.
+    let model = copy_of("llama-default");
+    patch(model.path().join("config.json"), json!({"max_position_embeddings": 1 << 20}));
+    let mut command = generate(&model, &format!("{OPTIONS} --input -"));
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let mut input = child.stdin.take().unwrap();
+    writeln!(input, "{}", json!({"prompt": [1], "max_tokens": 1_000_000})).unwrap();
+    // These overflow the pipe, so the job has run most of them once they are written.
+    for _ in 0..400 {
+        writeln!(input, "{:1000}", json!({"prompt": [2], "max_tokens": 1}).to_string()).unwrap();
+    }
+    signal(child.id(), Signal::SIGTERM);
+    let output = child.wait_with_output().unwrap();
+    let results = parse_lines(&String::from_utf8(output.stdout).unwrap());
+    assert_eq!(output.status.code(), Some(75));
+    assert!(results.iter().map(|result| &result["index"]).take(200).eq(1..=200), "{} results", results.len());
+}
+
+#[test]
+fn a_resumed_job_keeps_the_length_that_memory_allowed_the_first_run() {
+    let job = Job::new(0);
+    let line = |tokens| format!("{}\n", json!({"prompt": vec![3; tokens], "max_tokens": 40}));
+    std::fs::write(job.path("in"), line(1) + &line(10)).unwrap();
+    run(&mut job.command("llama-default", "--output out"), "").results();
+    std::fs::write(job.path("out"), job.written().split_inclusive('\n').next().unwrap()).unwrap();
+    patch(job.path("out.job"), json!({"max_len": 32}));
+    run(&mut job.command("llama-default", "--output out --resume"), "").results();
+    assert_eq!(parse_lines(&job.written())[1]["token_ids"].as_array().unwrap().len(), 22);
 }
 
 #[test]

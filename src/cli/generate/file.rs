@@ -1,23 +1,26 @@
 //! Runs a file of requests in bounded memory.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::io::{self, BufReader, BufWriter, IsTerminal, Write};
+use std::collections::VecDeque;
+use std::io::{self, BufReader, IsTerminal, Write};
 use std::sync::mpsc::{self, Sender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use rankwise::runtime::{Event, LlmInferenceRuntime, Request, RequestError, RequestFile, RequestLine, Response};
-use serde_json::Value;
 
 use super::input::{FileShard, Input};
-use super::output::{Finished, Output};
+use super::output::Output;
 use super::progress::Progress;
-use super::result::{self, Asked};
+use super::result::Asked;
+use super::results::{Origin, Results};
 use super::{interrupt, options};
 use crate::cli::exit::Status;
 
-/// Requests are read ahead until there are this many for each that can run.
-const READ_AHEAD: usize = 4;
+/// Requests are read ahead until there are this many for each that can run. A request stays with the replica that it
+/// was routed to, so more would leave some replicas idle at the end.
+const READ_AHEAD: usize = 2;
+/// The most lines, each with its image files, that are read and not yet submitted.
+const MOST_UNSUBMITTED: usize = 64;
 /// The most results that wait for an earlier one before reading pauses.
 const MOST_HELD: usize = 16384;
 /// How often a job that is waiting looks for an interrupt or a failed rank.
@@ -27,17 +30,6 @@ const IDLE_CHECK: Duration = Duration::from_millis(100);
 enum Message {
     Read(Option<io::Result<Box<RequestLine>>>),
     Done(Box<Origin>, Result<Box<Response>, RequestError>),
-}
-
-/// Which line a result belongs to.
-#[derive(Clone)]
-struct Origin {
-    /// How many lines this run submitted before it.
-    turn: usize,
-    index: usize,
-    line: usize,
-    custom_id: Option<Value>,
-    asked: Asked,
 }
 
 /// A request file that is open, and where its results go.
@@ -54,23 +46,11 @@ impl FileJob {
     pub fn run(self, runtime: &LlmInferenceRuntime, model: &str) -> anyhow::Result<Status> {
         interrupt::catch();
         let Self { input, defaults, shard, output } = self;
-        let in_order = output.is_none();
-        let (writer, finished): (Box<dyn Write>, _) = match output {
-            Some(output) => {
-                let (file, finished) = output.begin(runtime.model_fingerprint()?, runtime.adapter_fingerprints()?)?;
-                (Box::new(file), finished)
-            }
-            None => (Box::new(io::stdout()), Finished::default()),
-        };
+        let (file, finished) = output.map(|output| output.begin(runtime)).transpose()?.unzip();
+        let (in_order, finished) = (file.is_none(), finished.unwrap_or_default());
         let len = input.survey.map(|survey| shard.share_of(survey.summary.requests));
         let mut progress = Progress::new(len, &finished, in_order && io::stdout().is_terminal())?;
-        let mut results = Results {
-            writer: BufWriter::new(writer),
-            in_order,
-            held: BTreeMap::new(),
-            done: 0,
-            flushed: Instant::now(),
-        };
+        let mut results = Results::new(file.as_ref());
 
         let is_missing = move |index| shard.holds(index) && finished.indices.get(index) != Some(&true);
         let lines = RequestFile::new(BufReader::new(input.reader), defaults)
@@ -84,9 +64,11 @@ impl FileJob {
         // Lines are granted to the reader, then read, then submitted, then done. Submitting may take long, as for an
         // image, so results are written first.
         let mut unsubmitted = VecDeque::new();
+        let wait = |results: &mut Results| results.flush().map(|()| messages.recv_timeout(IDLE_CHECK).ok());
         let (mut granted, mut read, mut end) = (0, 0, None);
         while end.is_none() || results.done < read {
-            while granted < results.done + read_ahead && results.held.len() < MOST_HELD && !interrupt::has_come() {
+            let allowed = (results.done + read_ahead).min(read - unsubmitted.len() + MOST_UNSUBMITTED);
+            while granted < allowed && results.held() < MOST_HELD && !interrupt::has_come() {
                 let _ = permits.send(());
                 granted += 1;
             }
@@ -95,13 +77,16 @@ impl FileJob {
                 Ok(message) => Some(message),
                 Err(_) if interrupt::has_come() => break,
                 Err(_) if let Some((turn, line)) = unsubmitted.pop_front() => {
-                    if results.flushed.elapsed() > IDLE_CHECK {
-                        results.flush()?;
+                    results.flush_after(IDLE_CHECK)?;
+                    match submit(runtime, turn, line, &sender) {
+                        Some(line) => {
+                            unsubmitted.push_front((turn, line));
+                            wait(&mut results)?
+                        }
+                        None => None,
                     }
-                    submit(runtime, turn, line, &sender);
-                    None
                 }
-                Err(_) => results.flush().map(|()| messages.recv_timeout(IDLE_CHECK).ok())?,
+                Err(_) => wait(&mut results)?,
             };
             match message {
                 Some(Message::Read(Some(Ok(line)))) => {
@@ -119,8 +104,8 @@ impl FileJob {
                 None => {}
             }
         }
-        results.flush()?;
         let is_complete = end.is_some() && results.done == read;
+        results.finish()?;
         end.transpose().with_context(|| format!("cannot read {}", input.name.display()))?;
         let status = progress.summarize();
         if is_complete {
@@ -150,8 +135,17 @@ fn read_on_demand(
     permits
 }
 
-fn submit(runtime: &LlmInferenceRuntime, turn: usize, line: RequestLine, results: &Sender<Message>) {
+/// Gives the line back if the image encoder has no room for it yet.
+fn submit(
+    runtime: &LlmInferenceRuntime,
+    turn: usize,
+    line: RequestLine,
+    results: &Sender<Message>,
+) -> Option<RequestLine> {
     let RequestLine { index, line, custom_id, request } = line;
+    let spare = request.as_ref().ok().filter(|request| !request.images.is_empty());
+    let spare =
+        spare.map(|request| RequestLine { index, line, custom_id: custom_id.clone(), request: Ok(request.clone()) });
     let asked = request.as_ref().map(|request| Asked::of(runtime, request)).unwrap_or_default();
     let (origin, results) = (Origin { turn, index, line, custom_id, asked }, results.clone());
     let sink = move |event| {
@@ -159,37 +153,10 @@ fn submit(runtime: &LlmInferenceRuntime, turn: usize, line: RequestLine, results
             let _ = results.send(Message::Done(origin.clone().into(), outcome.map(Box::new)));
         }
     };
-    if let Err(error) = request.and_then(|request| runtime.submit_with(request, sink.clone())) {
-        sink(Event::Done(Err(error)));
+    match request.and_then(|request| runtime.submit_with(request, sink.clone())) {
+        Ok(_) => {}
+        Err(RequestError::Overloaded) if spare.is_some() => return spare,
+        Err(error) => sink(Event::Done(Err(error))),
     }
-}
-
-/// Writes results, to a file as they come or to standard output in input order.
-struct Results {
-    writer: BufWriter<Box<dyn Write>>,
-    in_order: bool,
-    /// By turn.
-    held: BTreeMap<usize, String>,
-    done: usize,
-    flushed: Instant,
-}
-
-impl Results {
-    fn add(&mut self, origin: Origin, outcome: Result<Response, RequestError>) -> anyhow::Result<()> {
-        let outcome = outcome.map_err(|error| format!("line {}: {error}", origin.line));
-        self.held.insert(origin.turn, result::line(origin.index, origin.custom_id, origin.asked, outcome.as_ref())?);
-        self.done += 1;
-        loop {
-            let written = self.done - self.held.len();
-            let Some(next) = self.held.first_entry().filter(|first| !self.in_order || *first.key() == written) else {
-                return Ok(());
-            };
-            self.writer.write_all(next.remove().as_bytes()).context("cannot write the results")?;
-        }
-    }
-
-    fn flush(&mut self) -> anyhow::Result<()> {
-        self.flushed = Instant::now();
-        self.writer.flush().context("cannot write the results")
-    }
+    None
 }

@@ -8,8 +8,10 @@ mod output;
 pub(super) mod print;
 mod progress;
 mod result;
+mod results;
 
 use std::io::Write;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -99,8 +101,12 @@ impl Generate {
             let output = self.output.clone().filter(|path| path.as_os_str() != "-");
             ensure!(!self.resume || output.is_some(), "--resume needs an --output that is a file");
             let options = self.options_that_shape_results(&defaults)?;
-            let output = output.map(|path| Output::open(path, self.resume, input.survey.as_ref(), options));
-            Ok(FileJob { input, defaults, shard: self.shard.unwrap_or(FileShard::WHOLE), output: output.transpose()? })
+            let output =
+                output.map(|path| Output::open(path, self.resume, input.survey.as_ref(), options)).transpose()?;
+            amendments.max_model_len = output.as_ref().and_then(Output::earlier_max_len);
+            // With a bound, submitting never waits for the image encoder, and so holds back no result.
+            amendments.max_queued_requests = Some(NonZeroUsize::MAX);
+            Ok(FileJob { input, defaults, shard: self.shard.unwrap_or(FileShard::WHOLE), output })
         };
         self.model.run_amended(open, interrupt::catch, |runtime, job| {
             self.answer.check_against(runtime)?;

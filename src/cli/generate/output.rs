@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 use std::io::{BufRead, BufReader, Write};
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use rankwise::runtime::LlmInferenceRuntime;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -24,6 +26,8 @@ struct Record {
     /// Each adapter's digest, by name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     adapters: BTreeMap<String, String>,
+    /// The longest sequence, which by default depends on the memory of the first run.
+    max_len: Option<NonZeroUsize>,
     /// Only the options that were given, so that a new option leaves old records valid.
     options: Map<String, Value>,
 }
@@ -71,9 +75,15 @@ impl Output {
             return Ok(Self { path, file, record: None, finished: None });
         }
         ensure!(!matches!(file.try_lock(), Err(TryLockError::WouldBlock)), "another job is writing to {name}");
-        let (model, adapters) = Default::default();
-        let record =
-            input.map(|input| Record { format: FORMAT, input: input.sha256.clone(), model, adapters, options });
+        let (model, adapters, max_len) = Default::default();
+        let record = input.map(|input| Record {
+            format: FORMAT,
+            input: input.sha256.clone(),
+            model,
+            adapters,
+            max_len,
+            options,
+        });
         if file.metadata()?.len() == 0 {
             let beside = record_path(&path);
             let is_foreign = std::fs::read(&beside)
@@ -91,8 +101,14 @@ impl Output {
         Ok(Self { path, file, record: Some(record), finished: Some(finished) })
     }
 
+    /// The limit that the results so far were made under.
+    pub fn earlier_max_len(&self) -> Option<NonZeroUsize> {
+        self.record.as_ref()?.max_len
+    }
+
     /// Checks or records the model and its adapters, drops a torn last line, and returns the file to append to.
-    pub fn begin(self, model: String, adapters: BTreeMap<String, String>) -> anyhow::Result<(File, Finished)> {
+    pub fn begin(self, runtime: &LlmInferenceRuntime) -> anyhow::Result<(File, Finished)> {
+        let (model, adapters) = (runtime.model_fingerprint()?, runtime.adapter_fingerprints()?);
         let Self { path, file, record, finished } = self;
         match (record, &finished) {
             (Some(record), Some(finished)) => {
@@ -104,7 +120,8 @@ impl Output {
                 file.set_len(finished.bytes)?;
             }
             (Some(record), None) => {
-                let (path, text) = (record_path(&path), serde_json::to_string(&Record { model, adapters, ..record })?);
+                let record = Record { model, adapters, max_len: NonZeroUsize::new(runtime.limits().max_len), ..record };
+                let (path, text) = (record_path(&path), serde_json::to_string(&record)?);
                 let written =
                     File::create(&path).and_then(|mut file| writeln!(file, "{text}").and_then(|()| file.sync_all()));
                 written.with_context(|| format!("cannot write {}", path.display()))?;
