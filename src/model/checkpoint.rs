@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
@@ -101,6 +101,17 @@ impl Checkpoint {
         let (start, end) = info.data_offsets;
         let [rows, columns] = as_matrix(shape);
         Ok(WeightView::new(&file.bytes[file.data_start..][start..end], dtype, [rows, columns], columns))
+    }
+
+    /// Takes the pages of `view` out of this process's resident set, if it lies in one of the files.
+    pub fn release(&self, view: &WeightView<'_>) {
+        let (start, end) = (view.row(0).as_ptr(), view.row(view.rows() - 1).as_ptr_range().end);
+        if let Some(file) = self.files.iter().find(|file| file.bytes.as_ptr_range().contains(&start)) {
+            let (offset, len) = (start.addr() - file.bytes.as_ptr().addr(), end.addr() - start.addr());
+            // SAFETY: the mapping is of a file and read-only, so a later read finds the same bytes. If the kernel
+            // refuses, the pages only stay until the file is unmapped.
+            let _ = unsafe { file.bytes.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, len) };
+        }
     }
 }
 

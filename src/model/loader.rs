@@ -17,6 +17,13 @@ pub(super) trait Destination {
 
     fn linear(&mut self, weights: &LinearWeights<'_>) -> Result<Self::Linear>;
     fn vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
+
+    /// Loads a product and releases its part of `source`, so that a rank never holds its shard twice.
+    fn take(&mut self, source: &Weights, weights: &LinearWeights<'_>) -> Result<Self::Linear> {
+        let linear = self.linear(weights)?;
+        weights.parts.iter().for_each(|part| source.release(part));
+        Ok(linear)
+    }
 }
 
 impl<B: Backend> Destination for B {
@@ -83,7 +90,7 @@ impl<'a, D: Destination> Loader<'a, D> {
     pub fn vocabulary(&mut self, matrix: WeightView<'_>, is_head: bool) -> Result<D::Linear> {
         let parts = vec![matrix.window(self.shard.vocab.clone(), 0..self.config.hidden)];
         let deltas = if is_head { self.row_deltas(HEAD_MODULE, 0, &self.shard.vocab)? } else { Vec::new() };
-        self.to.linear(&LinearWeights { parts, bias: None, activation: Activation::Identity, deltas })
+        self.to.take(self.weights, &LinearWeights { parts, bias: None, activation: Activation::Identity, deltas })
     }
 
     /// This rank's rows of several products that read the residual stream, stacked into one.
@@ -99,7 +106,7 @@ impl<'a, D: Destination> Loader<'a, D> {
                 bias.extend(&self.weights.bias(&format!("{module}.bias"), *width)?[own.clone()]);
             }
         }
-        self.to.linear(&linear)
+        self.to.take(self.weights, &linear)
     }
 
     /// This rank's columns of a product that adds to the residual stream. The ranks' results are summed, so only
@@ -110,7 +117,10 @@ impl<'a, D: Destination> Loader<'a, D> {
         deltas.iter_mut().for_each(|Delta { down, .. }| *down = down.window(0..down.rows(), own.clone()));
         let parts = vec![self.weights.matrix(&format!("{module}.weight"), [hidden, width])?.window(0..hidden, own)];
         let bias = (has_bias && self.shard.rank == 0).then(|| self.weights.bias(&format!("{module}.bias"), hidden));
-        self.to.linear(&LinearWeights { parts, bias: bias.transpose()?, activation: Activation::Identity, deltas })
+        self.to.take(
+            self.weights,
+            &LinearWeights { parts, bias: bias.transpose()?, activation: Activation::Identity, deltas },
+        )
     }
 
     /// What the adapters add to these rows of a module, which are `part` of a product.

@@ -88,6 +88,13 @@ impl Weights {
         }
     }
 
+    /// Stops holding the memory behind `view`, of which a device now has its own copy. It can still be read.
+    pub(super) fn release(&self, view: &WeightView<'_>) {
+        if let Source::Checkpoint(checkpoint) = &*self.source {
+            checkpoint.release(view);
+        }
+    }
+
     pub(super) fn matrix(&self, name: &str, shape: [usize; 2]) -> Result<WeightView<'_>> {
         self.tensor(name, &shape)
     }
