@@ -179,11 +179,6 @@ impl Feed {
         std::iter::successors(Some(draft), |&draft| self.drafts()[draft].parent.map(|parent| parent as usize))
     }
 
-    /// Whether the drafts branch. If not, the rows attend as those of a prompt do.
-    pub fn is_tree(&self) -> bool {
-        self.drafts().iter().zip(0u32..).any(|(draft, index)| draft.parent != index.checked_sub(1))
-    }
-
     /// The position of each row.
     pub fn row_positions(&self) -> impl Iterator<Item = u32> {
         let input = move |row: usize| self.positions.get(row).copied().unwrap_or(self.start + row as u32);

@@ -36,16 +36,6 @@ impl Adapters {
         sources.iter().map(named).collect::<Result<_>>().map(Self)
     }
 
-    /// The names, in order.
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(|(name, _)| name.as_str())
-    }
-
-    /// The adapter of this name.
-    pub fn find(&self, name: &str) -> Option<Adapter> {
-        self.names().position(|known| known == name).map(|index| Adapter(index as u32))
-    }
-
     /// Each name with a digest of its adapter's files. Jobs store it, so it must not change.
     pub fn fingerprints(&self) -> Result<BTreeMap<String, String>> {
         self.0.iter().map(|(name, lora)| Ok((name.clone(), lora.fingerprint()?))).collect()

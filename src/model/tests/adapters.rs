@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{assert_refused, copy_of_folder, in_repository, patch};
+use crate::DType;
 use crate::model::{Adapters, ModelConfig, ModelError, Shard, Weights};
-use crate::{Adapter, DType};
 
 const TENSORS: &str = "adapter_model.safetensors";
 const QUERY: &str = "base_model.model.model.layers.1.self_attn.q_proj";
@@ -147,11 +147,7 @@ fn an_adapter_of_another_model_or_format_is_refused() {
 
 #[test]
 fn a_fingerprint_follows_the_contents() {
-    let fingerprint = |folder: TempDir| {
-        let adapters = open(&folder).unwrap();
-        assert_eq!((adapters.find("mine"), adapters.find("other")), (Some(Adapter(0)), None));
-        adapters.fingerprints().unwrap()["mine"].clone()
-    };
+    let fingerprint = |folder: TempDir| open(&folder).unwrap().fingerprints().unwrap()["mine"].clone();
     let same = fingerprint(with_tensors(|_| ()));
     assert_eq!(fingerprint(with_tensors(|_| ())), same);
     assert_ne!(

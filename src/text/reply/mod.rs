@@ -84,11 +84,6 @@ impl ReplyParser {
         Self { tools, state, blank, held, has_text: false, after_markup: reasoning == Reasoning::Open, parts }
     }
 
-    /// Leaves tool calls in the answer, as text.
-    pub fn without_tools(self) -> Self {
-        Self { tools: None, ..self }
-    }
-
     /// Reads more of the reply, and returns what is now certain.
     pub fn push(&mut self, text: &str) -> Vec<ReplyPart> {
         self.read(text);

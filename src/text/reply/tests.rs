@@ -46,7 +46,7 @@ fn hermes_calls_are_found_among_text() {
     ] {
         assert_eq!(parse(Reasoning::Optional, HERMES, &text), expected, "{text:?}");
     }
-    assert_eq!(ReplyParser::new(Reasoning::Absent, HERMES).without_tools().parse(&sky).content, sky);
+    assert_eq!(ReplyParser::new(Reasoning::Absent, None).parse(&sky).content, sky);
 }
 
 #[test]
