@@ -12,6 +12,7 @@ pub mod text;
 mod ids;
 mod json;
 mod scheduler;
+mod sync;
 
 pub use ids::{Adapter, Page, RequestId, SessionId, Slot, Token};
 pub use rankwise_kernels::DType;

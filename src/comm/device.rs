@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::error::{CommError, Result, Stall};
 use super::health::{Health, Reason, Waiting};
-use super::lock;
+use crate::sync::lock;
 
 /// The time between polls, once a wait has lasted until its first probe.
 const POLL_EVERY: Duration = Duration::from_millis(2);

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use super::call::{Call, Op};
 use super::error::{CommError, Result};
 use super::level::Level;
-use super::lock;
 use super::shm::{Arena, Segment};
 use super::tiers::{Placement, Tiers};
 use super::wait::{Wait, Waiter};
 use super::world::{Lane, WORLD_CONTEXT, World};
+use crate::sync::lock;
 
 /// Which way a message goes.
 #[derive(Clone, Copy)]

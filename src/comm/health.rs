@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::call::{Call, Op};
 use super::error::{CommError, Result, Stall};
-use super::lock;
 use super::world::WORLD_CONTEXT;
+use crate::sync::lock;
 
 pub(super) const PROBE_EVERY: Duration = Duration::from_millis(250);
 

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::call::Call;
 use super::error::{CommError, Result};
 use super::net::{Address, Entrant, Listeners, Reach, Secret};
-use super::{DEFAULT_TIMEOUT, HostComm, lock, mpi, value};
+use super::{DEFAULT_TIMEOUT, HostComm, mpi, value};
+use crate::sync::lock;
 
 /// Starts an exported id. Raise the last number with any change to what ranks exchange.
 const VERSION: &str = concat!("rankwise-", env!("CARGO_PKG_VERSION"), "-4");

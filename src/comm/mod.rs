@@ -35,7 +35,6 @@ mod wait;
 mod wire;
 mod world;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use device::OnDevice;
@@ -49,12 +48,6 @@ pub use value::Value;
 
 /// How long a rank may keep others waiting, unless the caller chooses.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
-
-/// Locks a mutex even if its holder panicked: a panic fails the world, and that is checked before any state is used.
-#[inline]
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Repeats a system call that a signal has interrupted.
 fn retry<T>(mut call: impl FnMut() -> nix::Result<T>) -> nix::Result<T> {

@@ -13,11 +13,11 @@ use mpi::traits::{AsRaw, Communicator, Root};
 
 use super::call::Call;
 use super::error::{CommError, Result};
-use super::lock;
 use super::net::exit;
 use super::wait::{Event, NAP, Wait};
 use super::wire::{Header, Spread, Wire};
 use super::world::{Lane, Network};
+use crate::sync::lock;
 
 const CHUNK: usize = 256 << 10;
 /// The call, the total and the length.

@@ -8,8 +8,8 @@ use super::call::Call;
 use super::error::{OrSystem, Result};
 use super::group::{Direction, Group};
 use super::health::Waiting;
-use super::lock;
 use super::wait::Waiter;
+use crate::sync::lock;
 
 /// The messages of one rank that are on their way. Dropping it waits until they have left, or the world has failed.
 pub(super) struct Outbox {

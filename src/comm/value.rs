@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::error::{CommError, Result};
-use super::lock;
+use crate::sync::lock;
 
 /// A value that ranks can exchange. Every type with these bounds is one.
 pub trait Value: Serialize + DeserializeOwned + Clone + Send + Sync + 'static {}

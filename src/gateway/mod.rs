@@ -6,12 +6,13 @@ mod router;
 mod tests;
 
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 pub use self::queue::{Kill, Popped, QueueError, Queued, RequestQueue};
 pub(crate) use self::router::Route;
 use self::router::Router;
+use crate::sync::lock;
 use crate::{RequestId, SessionId};
 
 /// Sends each request to one replica's queue.
@@ -88,9 +89,4 @@ impl<R: Queued> Gateway<R> {
         }
         router
     }
-}
-
-/// No update under these locks can panic halfway.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use hashlink::LinkedHashMap;
 
-use super::lock;
+use crate::sync::lock;
 use crate::{RequestId, SessionId};
 
 /// What a queue needs of a request.

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::plan::Placement;
 use crate::comm::{CallWatch, HostComm};
-use crate::gateway::lock;
+use crate::sync::lock;
 
 const UNKNOWN: u64 = u64::MAX;
 

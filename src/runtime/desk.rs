@@ -10,9 +10,10 @@ use super::front::{Front, Job};
 use super::images::Pictures;
 use super::replica::Replica;
 use super::{RequestError, RuntimeError, SpecDecodeDraftingConfig};
-use crate::gateway::{Kill, Popped, RequestQueue, lock};
+use crate::gateway::{Kill, Popped, RequestQueue};
 use crate::sampling::Sampled;
 use crate::scheduler::{Progress, Scheduler, Sequence};
+use crate::sync::lock;
 use crate::{RequestId, SessionId};
 
 /// How often an idle leader looks for a failed rank.

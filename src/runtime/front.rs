@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use super::answer::Answer;
 use super::images::Pictures;
 use super::{Metrics, RuntimeConfig, SpecDecodeDraftingConfig};
-use crate::gateway::{Gateway, Queued, lock};
+use crate::gateway::{Gateway, Queued};
 use crate::scheduler::Sequence;
+use crate::sync::lock;
 use crate::{RequestId, SessionId};
 
 /// A validated request on its way to a leader.

@@ -7,9 +7,9 @@ use hashlink::LruCache;
 use sha2::{Digest, Sha256};
 
 use super::{ModelArtifacts, MultimodalMetrics, RequestError, RuntimeError, VisualPrunerConfig};
-use crate::gateway::lock;
 use crate::model::vision::{self, Image, VisionConfig};
 use crate::scheduler::{Media, Sequence};
+use crate::sync::lock;
 use crate::{DType, Token};
 
 /// No more is decoded while this many bytes of pixels wait for the encoder.

@@ -15,9 +15,9 @@ use tokio::sync::mpsc;
 use super::error::ApiError;
 use super::state::{Shared, Stage};
 use crate::Token;
-use crate::gateway::lock;
 use crate::runtime::{Event, Request, RequestError, RequestId, Response};
 use crate::sampling::Logprobs;
+use crate::sync::lock;
 
 /// After waking this many connections at once, the relay lets tokens gather, since each write is a system call.
 const CROWD: usize = 16;

@@ -11,7 +11,7 @@ use super::pieces::{Pieces, TextDecoder};
 use super::template::ChatTemplate;
 use super::{Chat, ReplyParser, TextError, encoder};
 use crate::Token;
-use crate::gateway::lock;
+use crate::sync::lock;
 
 /// Tokenizing can take 60 bytes of memory for each byte of text, so there is a limit, and long texts take turns.
 const MOST_TEXT_BYTES: usize = 8 << 20;

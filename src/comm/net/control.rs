@@ -20,10 +20,10 @@ use super::roster::Card;
 use super::socket::{frame, is_ready, read_frame, send_descriptor, write_all};
 use crate::comm::error::{Cause, CommError, Result, Stall};
 use crate::comm::health::{Health, Probe, Relay, ping_every};
-use crate::comm::lock;
 use crate::comm::shm::Arena;
 use crate::comm::wait::NAP;
 use crate::comm::world::Lane;
+use crate::sync::lock;
 
 /// How long a rank waits for rank 0 to say which failure came first.
 const VERDICT: Duration = Duration::from_millis(500);

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Once, Weak};
 
 use super::control::Control;
-use crate::comm::lock;
+use crate::sync::lock;
 
 /// Each with the process that opened it, since a forked child must not speak for its parent.
 static OPEN: Mutex<Vec<(u32, Weak<Control>)>> = Mutex::new(Vec::new());

@@ -17,10 +17,10 @@ use super::door::{Calling, is_hang_up};
 use super::socket::receive_descriptor;
 use crate::comm::error::{CommError, OrSystem, Result, Stall};
 use crate::comm::health::Health;
-use crate::comm::lock;
 use crate::comm::shm::{Arena, Segment};
 use crate::comm::tiers::Placement;
 use crate::comm::wait::{Event, NAP, Pace, Wait};
+use crate::sync::lock;
 
 /// What a rank tells the others about itself.
 #[derive(Clone, Serialize, Deserialize)]

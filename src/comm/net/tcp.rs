@@ -15,10 +15,10 @@ use super::roster;
 use super::socket::{any_ready, is_ready};
 use crate::comm::call::Call;
 use crate::comm::error::{CommError, Result};
-use crate::comm::lock;
 use crate::comm::wait::{Event, NAP, Wait};
 use crate::comm::wire::{Header, Spread, Wire};
 use crate::comm::world::{Lane, Network};
+use crate::sync::lock;
 
 const CHUNK: usize = 256 << 10;
 const HEADER: usize = 24;

@@ -6,9 +6,9 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::comm::{CommError, HostComm};
-use crate::gateway::lock;
 use crate::runtime::front::Front;
 use crate::runtime::{ParallelExecutionConfig, RuntimeError};
+use crate::sync::lock;
 
 /// The least that ranks get to end once the job has timed out, unless the timeout is shorter.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -23,8 +23,8 @@ pub use self::trial::isolate_grammars;
 use super::format::Reasoning;
 use super::{Chat, TextError, Tokenizer};
 use crate::Token;
-use crate::gateway::lock;
 use crate::sampling::Constraint;
+use crate::sync::lock;
 
 /// The largest grammar, as compact JSON.
 const MOST_BYTES: usize = 256 << 10;
