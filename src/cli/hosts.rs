@@ -13,7 +13,7 @@ use rankwise_launcher::{DEFAULT_NODE_TIMEOUT, Host, Hosts, Site};
 
 use super::doctor;
 use super::exit::Usage;
-use super::launch::{RANKS, seconds};
+use super::job::{RANKS, seconds};
 
 // Where a job runs.
 #[derive(Args, Clone, Debug)]

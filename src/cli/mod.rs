@@ -6,6 +6,7 @@ mod doctor;
 mod exit;
 mod generate;
 mod hosts;
+mod job;
 mod launch;
 mod logging;
 mod logs;

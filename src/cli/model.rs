@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 
 use self::features::FeatureOptions;
 use super::exit::{Status, Usage};
-use super::launch::RANKS;
+use super::job::RANKS;
 use super::ranks::{RankOptions, Ranks};
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -12,7 +12,7 @@ use rankwise::runtime::activity;
 use rankwise_launcher::{Cause, Console, Layout, OwnLog, Reporter};
 
 use super::exit::{self, Status, Usage};
-use super::launch::{JobOptions, RANKS, seconds};
+use super::job::{JobOptions, RANKS, seconds};
 use super::status;
 
 /// The only argument of a launched copy of this command. The real ones may hold prompts and keys, and any user of a

@@ -14,7 +14,7 @@ use rankwise_launcher::{Cause, Reporter};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::exit::{Status, Usage};
-use super::launch::seconds;
+use super::job::seconds;
 use super::model::{Amendments, ModelOptions};
 
 /// Signals this close together are one, which has come both directly and through a launcher.

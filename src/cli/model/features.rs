@@ -9,7 +9,7 @@ use rankwise::runtime::{ContextCacheConfig, DraftSource, RuntimeConfig, SpecDeco
 use serde_json::{Value, json};
 
 use crate::cli::exit::Usage;
-use crate::cli::launch::seconds;
+use crate::cli::job::seconds;
 
 // What the runtime does besides running the model.
 #[derive(Args)]
