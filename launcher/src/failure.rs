@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{RankStatus, status_table};
 
 /// The exit status of a job that runs out of time, as timeout(1) has it.
-pub const TIMEOUT_STATUS: u8 = 124;
+const TIMEOUT_STATUS: u8 = 124;
 
 /// How many ranks the report of a timeout lists.
 const LISTED_RANKS: usize = 16;

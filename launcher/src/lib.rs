@@ -26,7 +26,7 @@ mod wire;
 
 pub use agent::{AGENT_SUBCOMMAND, run_agent};
 pub use error::{Error, Fault};
-pub use failure::{Cause, Failure, Outcome, TIMEOUT_STATUS};
+pub use failure::{Cause, Failure, Outcome};
 pub use hosts::{Demand, Host, Hosts, HostsError, Layout, MAX_LOCAL_RANKS, MAX_RANKS, Placement};
 pub use job::{Console, DEFAULT_NODE_TIMEOUT, Job, Site};
 pub use logs::{JobLogs, LogReader, OwnLog, Record, jobs_folder, new_job_id};

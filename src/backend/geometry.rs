@@ -56,7 +56,7 @@ impl Geometry {
     }
 
     /// The bytes that one token takes in this rank's KV cache, over all layers.
-    pub fn kv_bytes_per_token(&self) -> usize {
+    pub(crate) fn kv_bytes_per_token(&self) -> usize {
         self.layers * 2 * self.kv_heads() * self.head_dim * self.dtype.size()
     }
 }

@@ -15,7 +15,7 @@ pub struct Groups {
 
 impl Groups {
     /// A job that is one tensor group.
-    pub fn tensor_only(comm: HostComm) -> Self {
+    pub(crate) fn tensor_only(comm: HostComm) -> Self {
         Self { pipeline: HostComm::threads(1).remove(0), all: comm.clone(), tensor: comm }
     }
 

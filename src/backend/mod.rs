@@ -8,7 +8,7 @@
 //! | its normed copy | `hidden` | the same two |
 //! | the branch | this rank's heads or MLP columns | `project_in`, `attend` |
 
-pub mod cpu;
+pub(crate) mod cpu;
 pub mod cuda;
 mod error;
 mod geometry;

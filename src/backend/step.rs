@@ -149,7 +149,7 @@ impl Feed {
     }
 
     /// How many tokens the input has.
-    pub fn input_len(&self) -> usize {
+    pub(crate) fn input_len(&self) -> usize {
         match &self.input {
             Input::Given(tokens) => tokens.len(),
             Input::LastSampled => 1,
@@ -175,12 +175,12 @@ impl Feed {
     }
 
     /// A draft and its ancestors, nearest first.
-    pub fn ancestry(&self, draft: usize) -> impl Iterator<Item = usize> {
+    pub(crate) fn ancestry(&self, draft: usize) -> impl Iterator<Item = usize> {
         std::iter::successors(Some(draft), |&draft| self.drafts()[draft].parent.map(|parent| parent as usize))
     }
 
     /// The position of each row.
-    pub fn row_positions(&self) -> impl Iterator<Item = u32> {
+    pub(crate) fn row_positions(&self) -> impl Iterator<Item = u32> {
         let input = move |row: usize| self.positions.get(row).copied().unwrap_or(self.start + row as u32);
         let last = input(self.input_len() - 1);
         let drafts = (0..self.drafts().len()).map(move |draft| last + self.ancestry(draft).count() as u32);

@@ -53,7 +53,7 @@ impl<'a> WeightView<'a> {
     }
 
     /// Writes one row to `out` as `dtype`.
-    pub fn copy_row(&self, row: usize, dtype: DType, out: &mut [u8]) {
+    pub(crate) fn copy_row(&self, row: usize, dtype: DType, out: &mut [u8]) {
         if dtype == self.dtype {
             out.copy_from_slice(self.row(row));
         } else {

@@ -153,7 +153,7 @@ impl<R: Queued> RequestQueue<R> {
     }
 
     /// Like a blocking [`pop`](Self::pop) that waits no longer than `patience`.
-    pub fn pop_within(&self, max_infer: usize, patience: Duration) -> Popped<R> {
+    pub(crate) fn pop_within(&self, max_infer: usize, patience: Duration) -> Popped<R> {
         let is_quiet = |state: &mut State<R>| {
             let has_news = state.closed || state.notified || !state.kills.is_empty();
             !patience.is_zero() && !has_news && state.waiting.len().min(max_infer) == 0

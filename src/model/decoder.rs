@@ -82,7 +82,7 @@ impl<B: Backend> Decoder<B> {
     }
 
     /// Norms what was observed after the model's last layer, as transformers does. Call it once on each outcome.
-    pub fn norm_last_point(&self, outcome: &mut Outcome) {
+    pub(crate) fn norm_last_point(&self, outcome: &mut Outcome) {
         let Norm { weight, epsilon, .. } = &self.last_norm;
         let last = outcome.observations.iter_mut().filter(|observation| observation.point == self.last_point);
         for row in last.flat_map(|observation| observation.values.chunks_mut(weight.len())) {

@@ -1,6 +1,6 @@
 //! Models: what a folder describes, the weights it holds, each rank's share of them, and the forward pass.
 
-pub mod hub;
+pub(crate) mod hub;
 pub mod vision;
 
 mod adapters;
@@ -17,12 +17,13 @@ mod settings;
 mod shard;
 mod weights;
 
-pub use adapters::Adapters;
+pub(crate) use adapters::Adapters;
 pub use config::{Architecture, ModelConfig};
 pub use decoder::Decoder;
 pub use error::ModelError;
-pub use fingerprint::{checkpoint_fingerprint, fingerprint};
+pub(crate) use fingerprint::{checkpoint_fingerprint, fingerprint};
 pub use generation::GenerationDefaults;
+pub use hub::HubError;
 pub use shard::Shard;
 pub use weights::Weights;
 

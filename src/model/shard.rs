@@ -65,7 +65,7 @@ impl Shard {
     ///
     /// # Panics
     /// If `stage` is not below `stages`.
-    pub fn in_stage(self, config: &ModelConfig, stage: usize, stages: usize) -> Result<Self, ModelError> {
+    pub(crate) fn in_stage(self, config: &ModelConfig, stage: usize, stages: usize) -> Result<Self, ModelError> {
         assert!(stage < stages);
         if stages > config.layers {
             let parts = format!("{} layers", config.layers);

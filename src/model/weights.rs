@@ -54,7 +54,7 @@ impl Weights {
     }
 
     /// The same tensors, which now load with these adapters' deltas.
-    pub fn adapted(&self, adapters: &Adapters) -> Self {
+    pub(crate) fn adapted(&self, adapters: &Adapters) -> Self {
         Self { source: self.source.clone(), adapters: adapters.clone(), table: self.table.clone(), head: self.head }
     }
 
@@ -67,7 +67,7 @@ impl Weights {
     ///
     /// # Panics
     /// If one is not in the vocabulary.
-    pub fn embeddings(&self, config: &ModelConfig, tokens: &[Token]) -> Result<Vec<f32>> {
+    pub(crate) fn embeddings(&self, config: &ModelConfig, tokens: &[Token]) -> Result<Vec<f32>> {
         let (table, mut rows) = (self.embedding_table(config)?, vec![0.0; tokens.len() * config.hidden]);
         for (token, row) in tokens.iter().zip(rows.chunks_mut(config.hidden)) {
             table.dtype().decode(table.row(token.0 as usize), row);

@@ -107,7 +107,8 @@ impl LlmInferenceRuntime {
         self.artifacts.config()
     }
 
-    /// Tells this checkpoint from others, wherever its files are. See [`fingerprint`](crate::model::fingerprint).
+    /// Tells this checkpoint from others, wherever its files are: a digest of its configs, tokenizer and template, and
+    /// of samples of its weights.
     pub fn model_fingerprint(&self) -> Result<String, RuntimeError> {
         Ok(crate::model::fingerprint(self.artifacts.folder())?)
     }

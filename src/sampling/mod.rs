@@ -10,9 +10,11 @@ mod rounds;
 mod state;
 mod validate;
 
-pub use constraint::Constraint;
+pub(crate) use constraint::Constraint;
 pub use host::HostSampler;
-pub use params::{Logprobs, MAX_LOGPROBS, Sampled, SamplingParams, SequenceSampling, derive_seed};
+pub(crate) use params::MAX_LOGPROBS;
+pub use params::{Logprobs, Sampled, SamplingParams, SequenceSampling, derive_seed};
 pub use pick::{Mask, Pick, Picking};
 pub(crate) use state::SlotState;
-pub use validate::{MAX_HELD_TOKENS, MAX_LOGIT_BIASES, SamplingError};
+pub use validate::SamplingError;
+pub(crate) use validate::{MAX_HELD_TOKENS, MAX_LOGIT_BIASES};

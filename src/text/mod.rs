@@ -19,7 +19,7 @@ mod tokenizer;
 mod tests;
 
 pub use chat::Chat;
-pub use detokenizer::{Detokenizer, Piece};
+pub(crate) use detokenizer::Detokenizer;
 pub use error::TextError;
 pub(crate) use grammar::Grammars;
 pub use grammar::{Grammar, isolate_grammars};

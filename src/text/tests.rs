@@ -11,6 +11,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::detokenizer::Piece;
 use super::*;
 use crate::Token;
 

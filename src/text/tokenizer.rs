@@ -46,17 +46,17 @@ impl Tokenizer {
     }
 
     /// The tokens of `text` and no others.
-    pub fn encode_bare(&self, text: &str) -> Result<Vec<Token>, TextError> {
+    pub(crate) fn encode_bare(&self, text: &str) -> Result<Vec<Token>, TextError> {
         self.encode_with(text, &EncodeOptions::no_specials())
     }
 
     /// The tokens of a chat. Only the template writes BOS, so it never appears twice.
-    pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<Token>, TextError> {
+    pub(crate) fn encode_chat(&self, chat: &Chat) -> Result<Vec<Token>, TextError> {
         self.encode_bare(&self.render_chat(chat)?)
     }
 
     /// A chat as the model's template writes it.
-    pub fn render_chat(&self, chat: &Chat) -> Result<String, TextError> {
+    pub(crate) fn render_chat(&self, chat: &Chat) -> Result<String, TextError> {
         self.template.as_ref().map_err(Clone::clone)?.render(chat)
     }
 
@@ -66,7 +66,7 @@ impl Tokenizer {
     }
 
     /// Whether the chat template has tool calls in a format that [`ReplyParser`] reads.
-    pub fn calls_tools(&self) -> bool {
+    pub(crate) fn calls_tools(&self) -> bool {
         self.format.tools.is_some()
     }
 
@@ -81,7 +81,7 @@ impl Tokenizer {
     }
 
     /// The text of `tokens`, with special tokens spelled out.
-    pub fn decode_with_special_tokens(&self, tokens: &[Token]) -> String {
+    pub(crate) fn decode_with_special_tokens(&self, tokens: &[Token]) -> String {
         self.decode_with(tokens, true)
     }
 
@@ -96,7 +96,7 @@ impl Tokenizer {
     }
 
     /// The bytes that a token stands for in the middle of a text, special or not. An unknown id has none.
-    pub fn token_bytes(&self, token: Token) -> &[u8] {
+    pub(crate) fn token_bytes(&self, token: Token) -> &[u8] {
         self.pieces.get(token).map_or(&[], |entry| &entry.bytes)
     }
 

@@ -67,12 +67,12 @@ impl VisionConfig {
     }
 
     /// The bytes of one tile, as the encoder takes it.
-    pub fn tile_bytes(&self) -> usize {
+    pub(crate) fn tile_bytes(&self) -> usize {
         self.shape.patches() * self.shape.patch_bytes()
     }
 
     /// The image tokens that one tile becomes.
-    pub fn tile_tokens(&self) -> usize {
+    pub(crate) fn tile_tokens(&self) -> usize {
         self.shape.tokens()
     }
 

@@ -14,11 +14,12 @@ mod tiling;
 
 pub use config::VisionConfig;
 pub(super) use config::{PROCESSOR_FILES, has_processor, is_vision_model};
-pub use encoder::{Encoder, encoder_bytes};
+pub(crate) use encoder::{Encoder, encoder_bytes};
 pub use error::ImageError;
-pub use picture::{MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS};
-pub use processor::{Image, MAX_IMAGES};
-pub use prune::{kept_tokens, prune};
+pub use picture::MAX_IMAGE_BYTES;
+pub(crate) use processor::Image;
+pub use processor::MAX_IMAGES;
+pub(crate) use prune::prune;
 
 #[cfg(test)]
 mod tests;

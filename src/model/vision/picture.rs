@@ -12,7 +12,7 @@ use super::tiling::Size;
 pub const MAX_IMAGE_BYTES: usize = 32 << 20;
 
 /// The most pixels in an image.
-pub const MAX_IMAGE_PIXELS: u64 = 1 << 26;
+const MAX_IMAGE_PIXELS: u64 = 1 << 26;
 
 /// JPEG's own limit. The tables that resize a picture grow with its sides.
 const MAX_SIDE: u32 = u16::MAX as u32;

@@ -42,7 +42,7 @@ impl Image {
 
 impl VisionConfig {
     /// Reads the headers of a request's files, and checks them against the limits.
-    pub fn inspect(&self, files: &[Arc<[u8]>]) -> Result<Vec<Image>, ImageError> {
+    pub(crate) fn inspect(&self, files: &[Arc<[u8]>]) -> Result<Vec<Image>, ImageError> {
         if files.len() > MAX_IMAGES {
             return Err(ImageError::TooMany(files.len()));
         }
@@ -54,7 +54,7 @@ impl VisionConfig {
     }
 
     /// Replaces each `<image>` in a prompt with the text of that image's tiles.
-    pub fn expand(&self, prompt: &str, images: &[Image]) -> Result<String, ImageError> {
+    pub(crate) fn expand(&self, prompt: &str, images: &[Image]) -> Result<String, ImageError> {
         let marks = prompt.matches(IMAGE_TEXT).count();
         if marks != images.len() {
             return Err(ImageError::Marks { images: images.len(), marks });
@@ -64,7 +64,7 @@ impl VisionConfig {
     }
 
     /// For each image, the index in an expanded prompt of each of its tokens, in the order of the encoder's rows.
-    pub fn places(&self, prompt: &[Token], images: &[Image]) -> Result<Vec<Vec<u32>>, ImageError> {
+    pub(crate) fn places(&self, prompt: &[Token], images: &[Image]) -> Result<Vec<Vec<u32>>, ImageError> {
         let mut places = prompt.iter().zip(0..).filter(|&(&token, _)| token == self.image_token).map(|(_, at)| at);
         let (needed, found) = (images.iter().map(Image::tokens).sum(), places.clone().count());
         if needed != found {
@@ -74,7 +74,7 @@ impl VisionConfig {
     }
 
     /// Decodes and resizes an image, and returns its tiles as the encoder takes them.
-    pub fn pixels(&self, image: &Image) -> Result<Vec<u8>, ImageError> {
+    pub(crate) fn pixels(&self, image: &Image) -> Result<Vec<u8>, ImageError> {
         let picture =
             picture::decode(&image.file).map_err(|problem| ImageError::Invalid { number: image.number, problem })?;
         let mut pixels = Vec::with_capacity(image.tiles() * self.tile_bytes());

@@ -7,7 +7,7 @@ const FEWEST: usize = 16;
 const PIVOTS: usize = 4;
 
 /// How many of an image's tokens are left when `ratio` of them are dropped.
-pub fn kept_tokens(tokens: usize, ratio: f64) -> usize {
+pub(super) fn kept_tokens(tokens: usize, ratio: f64) -> usize {
     // 1 − 0.7 is a little over 0.3 in binary, which must not round 30 tokens up to 31.
     let kept = (tokens as f64 * (1.0 - ratio) - 1e-9).ceil() as usize;
     kept.max(FEWEST).min(tokens)

@@ -9,6 +9,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
+use super::prune::kept_tokens;
 use super::*;
 use crate::model::tests::{assert_refused, copy_of_folder, in_repository, patch};
 use crate::model::{ModelConfig, Shard, Weights, fingerprint};
