@@ -1,12 +1,16 @@
 //! The library's public face: a model that answers requests on one or many ranks.
 //!
-//! ```no_run
+//! ```
 //! use rankwise::runtime::{LlmInferenceRuntime, Prompt, Request, RuntimeConfig};
 //! use rankwise::text::Chat;
 //!
-//! let runtime = LlmInferenceRuntime::load("HuggingFaceTB/SmolLM2-135M-Instruct", RuntimeConfig::default())?;
-//! let request = Request::new(Prompt::Chat(Chat::from_prompt(None, "Why is the sky blue?")));
-//! println!("{}", runtime.handle_request(request)?.text);
+//! let model = "HuggingFaceTB/SmolLM2-135M-Instruct";
+//! # let model = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/models/llama-default");
+//! let runtime = LlmInferenceRuntime::load(model, RuntimeConfig::default())?;
+//! let prompt = Prompt::Chat(Chat::from_prompt(None, "Why is the sky blue?"));
+//! let response = runtime.handle_request(Request { max_tokens: Some(32), ..Request::new(prompt) })?;
+//! println!("{}", response.text);
+//! # assert!((1..=32).contains(&response.token_ids.len()));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 

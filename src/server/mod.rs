@@ -1,14 +1,23 @@
 //! An OpenAI-compatible HTTP server over an [`LlmInferenceRuntime`].
 //!
-//! ```no_run
+//! ```
 //! use std::sync::Arc;
 //!
 //! use rankwise::runtime::{LlmInferenceRuntime, RuntimeConfig};
 //! use rankwise::server::{Server, ServerConfig};
 //!
-//! let model = "HuggingFaceTB/SmolLM2-135M-Instruct";
-//! let server = Server::bind(("127.0.0.1", 8000), ServerConfig::new(model))?;
+//! let (model, port) = ("HuggingFaceTB/SmolLM2-135M-Instruct", 8000);
+//! # let (model, port) = (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/models/llama-default"), 0u16);
+//! let server = Server::bind(("127.0.0.1", port), ServerConfig::new(model))?;
 //! server.serve(Arc::new(LlmInferenceRuntime::load(model, RuntimeConfig::default())?));
+//! # {
+//! #     use std::io::{BufRead, BufReader, Write};
+//! #     let (mut client, mut status) = (std::net::TcpStream::connect(server.address())?, String::new());
+//! #     client.write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")?;
+//! #     BufReader::new(client).read_line(&mut status)?;
+//! #     assert_eq!(status.trim_end(), "HTTP/1.1 200 OK");
+//! #     server.stopper().drain();
+//! # }
 //! server.wait();
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
