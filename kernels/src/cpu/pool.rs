@@ -31,6 +31,8 @@ struct Shared {
     /// Valid from before any share is filled until `pending` reaches zero.
     job: AtomicPtr<Job<'static>>,
     pending: AtomicUsize,
+    /// Whether the job's tasks cost about the same, so that claiming half of a share at once upsets no balance.
+    is_even: AtomicBool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     closed: AtomicBool,
     spins: u32,
@@ -39,7 +41,7 @@ struct Shared {
 #[derive(Default)]
 #[repr(align(128))]
 struct Share {
-    /// Whoever lowers this from a positive value has claimed a task.
+    /// Whoever lowers this from a positive value has claimed that many tasks, or all that were left.
     unclaimed: AtomicIsize,
     asleep: AtomicBool,
 }
@@ -59,6 +61,7 @@ impl ThreadPool {
             shares: (0..threads).map(|_| Share::default()).collect(),
             job: AtomicPtr::default(),
             pending: AtomicUsize::new(0),
+            is_even: AtomicBool::new(false),
             panic: Mutex::new(None),
             closed: AtomicBool::new(false),
             spins: if oversubscribed { 0 } else { SPINS },
@@ -77,14 +80,14 @@ impl ThreadPool {
         self.workers.len() + 1
     }
 
-    /// Calls `body` for each task in `0..tasks`, and returns when all have finished.
+    /// Calls `body` for each task in `0..tasks`, and returns when all have finished. They should cost about the same.
     ///
     /// A panic in a task resumes here. While the pool has another job, the caller runs all the tasks itself.
     pub fn run(&self, tasks: usize, body: impl Fn(usize) + Sync) {
-        self.dispatch(Job { tasks, body: &|task, _| body(task) });
+        self.dispatch(Job { tasks, body: &|task, _| body(task) }, true);
     }
 
-    /// Like [`run`](Self::run), and lends each thread its own element of `scratch`.
+    /// Like [`run`](Self::run), for tasks of any cost, and lends each thread its own element of `scratch`.
     ///
     /// # Panics
     /// If `scratch` has fewer elements than the pool has threads.
@@ -92,7 +95,7 @@ impl ThreadPool {
         let scratch = Disjoint::new(&mut scratch[..self.threads()]);
         // SAFETY: a thread runs one task at a time, and no other thread has its number.
         let body = |task, thread| body(task, unsafe { &mut scratch.slice(thread, 1)[0] });
-        self.dispatch(Job { tasks, body: &body });
+        self.dispatch(Job { tasks, body: &body }, false);
     }
 
     /// Calls `body` with the index and the contents of each chunk of `len` elements. The last may be shorter.
@@ -105,13 +108,14 @@ impl ThreadPool {
         });
     }
 
-    fn dispatch(&self, job: Job<'_>) {
+    fn dispatch(&self, job: Job<'_>, is_even: bool) {
         if job.tasks <= 1 || self.workers.is_empty() || self.busy.swap(true, Acquire) {
             return (0..job.tasks).for_each(|task| (job.body)(task, 0));
         }
         let shared = &*self.shared;
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
         shared.pending.store(job.tasks, Relaxed);
+        shared.is_even.store(is_even, Relaxed);
         for (index, share) in shared.shares.iter().enumerate() {
             let tasks = shared.share_start(job.tasks, index + 1) - shared.share_start(job.tasks, index);
             share.unclaimed.store(tasks as isize, Release);
@@ -171,16 +175,20 @@ impl Shared {
         let mut finished = 0;
         for index in (thread..self.shares.len()).chain(0..thread) {
             let unclaimed = &self.shares[index].unclaimed;
-            while unclaimed.load(Relaxed) > 0 {
-                let left @ 1.. = unclaimed.fetch_sub(1, AcqRel) else { break };
-                // SAFETY: the claimed task counts as pending until the end of this function, so `dispatch`, which
+            while let seen @ 1.. = unclaimed.load(Relaxed) {
+                // A claim is a fence, which interrupts a stream of loads.
+                let wanted = if self.is_even.load(Relaxed) { (seen + 1) / 2 } else { 1 };
+                let left @ 1.. = unclaimed.fetch_sub(wanted, AcqRel) else { break };
+                // SAFETY: the claimed tasks count as pending until the end of this function, so `dispatch`, which
                 // owns the job and stored it before filling the share, has not returned.
                 let job = unsafe { &*self.job.load(Relaxed) };
-                let task = self.share_start(job.tasks, index + 1) - left as usize;
-                if let Err(payload) = catch_unwind(AssertUnwindSafe(|| (job.body)(task, thread))) {
+                let (first, count) =
+                    (self.share_start(job.tasks, index + 1) - left as usize, wanted.min(left) as usize);
+                let run = || (first..first + count).for_each(|task| (job.body)(task, thread));
+                if let Err(payload) = catch_unwind(AssertUnwindSafe(run)) {
                     self.panic.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(payload);
                 }
-                finished += 1;
+                finished += count;
             }
         }
         if finished > 0 {
