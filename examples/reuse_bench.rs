@@ -11,7 +11,7 @@ use rankwise::runtime::{
 };
 use rankwise::text::Chat;
 
-const RUNS: usize = 3;
+const RUNS: usize = 9;
 const PREFIX_TOKENS: u32 = 2000;
 const QUESTION_TOKENS: u32 = 20;
 
@@ -65,15 +65,19 @@ fn time_drafts(
         Ok((tokens as f64 / start.elapsed().as_secs_f64(), responses))
     };
     let (mut plain, mut drafting, mut drafted, mut accepted) = (Vec::new(), Vec::new(), 0, 0);
-    for _ in 0..RUNS {
-        let ((with, responses), (without, _)) = (run(false)?, run(true)?);
+    for turn in 0..RUNS {
+        let opts_out = turn % 2 == 1;
+        let mut pair = [run(opts_out)?, run(!opts_out)?];
+        pair.rotate_left(opts_out.into());
+        let [(with, responses), (without, _)] = pair;
         drafting.push(with);
         plain.push(without);
         drafted += responses.iter().map(|response| response.speculation.drafted_tokens).sum::<u64>();
         accepted += responses.iter().map(|response| response.speculation.accepted_tokens).sum::<u64>();
     }
+    // The machine's speed drifts less within a pair than between pairs.
+    let ratio = median(drafting.iter().zip(&plain).map(|(with, without)| with / without).collect());
     let (plain, drafting) = (median(plain), median(drafting));
-    let ratio = drafting / plain;
     println!(
         "{name}: {plain:.1} tokens/s plain, {drafting:.1} drafting, {ratio:.2} times; {accepted} of {drafted} accepted"
     );
