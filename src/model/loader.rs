@@ -15,23 +15,19 @@ pub(super) trait Destination {
     type Linear;
     type Vector;
 
-    fn linear(&mut self, weights: &LinearWeights<'_>) -> Result<Self::Linear>;
+    fn linear(&mut self, source: &Weights, weights: &LinearWeights<'_>) -> Result<Self::Linear>;
     fn vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
-
-    /// Loads a product and releases its part of `source`, so that a rank never holds its shard twice.
-    fn take(&mut self, source: &Weights, weights: &LinearWeights<'_>) -> Result<Self::Linear> {
-        let linear = self.linear(weights)?;
-        weights.parts.iter().for_each(|part| source.release(part));
-        Ok(linear)
-    }
 }
 
 impl<B: Backend> Destination for B {
     type Linear = B::Linear;
     type Vector = B::Vector;
 
-    fn linear(&mut self, weights: &LinearWeights<'_>) -> Result<B::Linear> {
-        Ok(self.load_linear(weights)?)
+    /// Releases the product's part of `source`, so that a rank never holds its shard twice.
+    fn linear(&mut self, source: &Weights, weights: &LinearWeights<'_>) -> Result<B::Linear> {
+        let linear = self.load_linear(weights)?;
+        weights.parts.iter().for_each(|part| source.release(part));
+        Ok(linear)
     }
 
     fn vector(&mut self, values: &[f32]) -> Result<B::Vector> {
@@ -49,7 +45,7 @@ impl Destination for ByteCount {
     type Linear = ();
     type Vector = ();
 
-    fn linear(&mut self, weights: &LinearWeights<'_>) -> Result<()> {
+    fn linear(&mut self, _: &Weights, weights: &LinearWeights<'_>) -> Result<()> {
         let matrices = weights.deltas.iter().flat_map(|delta| [&delta.down, &delta.up]).chain(&weights.parts);
         self.bytes += matrices.map(|matrix| (matrix.rows() * matrix.columns() * self.dtype.size()) as u64).sum::<u64>();
         self.vector(weights.bias.as_deref().unwrap_or_default())
@@ -90,7 +86,7 @@ impl<'a, D: Destination> Loader<'a, D> {
     pub fn vocabulary(&mut self, matrix: WeightView<'_>, is_head: bool) -> Result<D::Linear> {
         let parts = vec![matrix.window(self.shard.vocab.clone(), 0..self.config.hidden)];
         let deltas = if is_head { self.row_deltas(HEAD_MODULE, 0, &self.shard.vocab)? } else { Vec::new() };
-        self.to.take(self.weights, &LinearWeights { parts, bias: None, activation: Activation::Identity, deltas })
+        self.to.linear(self.weights, &LinearWeights { parts, bias: None, activation: Activation::Identity, deltas })
     }
 
     /// This rank's rows of several products that read the residual stream, stacked into one.
@@ -106,7 +102,7 @@ impl<'a, D: Destination> Loader<'a, D> {
                 bias.extend(&self.weights.bias(&format!("{module}.bias"), *width)?[own.clone()]);
             }
         }
-        self.to.take(self.weights, &linear)
+        self.to.linear(self.weights, &linear)
     }
 
     /// This rank's columns of a product that adds to the residual stream. The ranks' results are summed, so only
@@ -117,7 +113,7 @@ impl<'a, D: Destination> Loader<'a, D> {
         deltas.iter_mut().for_each(|Delta { down, .. }| *down = down.window(0..down.rows(), own.clone()));
         let parts = vec![self.weights.matrix(&format!("{module}.weight"), [hidden, width])?.window(0..hidden, own)];
         let bias = (has_bias && self.shard.rank == 0).then(|| self.weights.bias(&format!("{module}.bias"), hidden));
-        self.to.take(
+        self.to.linear(
             self.weights,
             &LinearWeights { parts, bias: bias.transpose()?, activation: Activation::Identity, deltas },
         )

@@ -168,7 +168,7 @@ impl<L, V> Siglip<L, V> {
             positions: loader.positions()?,
             first_norm: loader.norm_before(0)?,
             layers: (0..shape.layers).map(|layer| loader.layer(layer)).collect::<Result<_>>()?,
-            connector: loader.to.take(loader.weights, &plain(connector, None))?,
+            connector: loader.to.linear(loader.weights, &plain(connector, None))?,
         })
     }
 }
@@ -189,7 +189,7 @@ impl<D: Destination> Loader<'_, D> {
         let values: Vec<f32> =
             rows.flat_map(|row| (0..columns).map(move |byte| row[byte % 3 * patch * patch + byte / 3])).collect();
         let matrix = WeightView::new(bytemuck::cast_slice(&values), DType::F32, [hidden, columns], columns);
-        self.to.take(self.weights, &plain(matrix, Some(self.weights.bias(&name("bias"), hidden)?)))
+        self.to.linear(self.weights, &plain(matrix, Some(self.weights.bias(&name("bias"), hidden)?)))
     }
 
     /// Each patch takes the position that its top left corner falls in.
@@ -224,7 +224,7 @@ impl<D: Destination> Loader<'_, D> {
             parts.push(self.weights.matrix(&format!("{module}.weight"), shape)?);
             bias.extend(self.weights.bias(&format!("{module}.bias"), shape[0])?);
         }
-        self.to.take(self.weights, &LinearWeights { parts, bias: Some(bias), activation, deltas: Vec::new() })
+        self.to.linear(self.weights, &LinearWeights { parts, bias: Some(bias), activation, deltas: Vec::new() })
     }
 
     /// The norm that opens a layer. The connector counts as the layer after the last.
