@@ -156,10 +156,9 @@ impl Intake {
     fn check(&self, request: &Request, tokens: &[Token]) -> Result<(), RequestError> {
         let ModelConfig { vocab, layers, .. } = self.model;
         let names = [request.session_id.as_ref().map(|session| &session.0), request.cache_salt.as_ref()];
+        room_to_answer(tokens, self.max_len)?;
         let problem = if tokens.is_empty() {
             "the prompt is empty".into()
-        } else if tokens.len() >= self.max_len {
-            return Err(RequestError::PromptTooLong { tokens: tokens.len(), limit: self.max_len });
         } else if let Some(token) = tokens.iter().find(|token| token.index() >= vocab) {
             format!("the prompt has token id {}, but the model's ids end at {}", token.0, vocab - 1)
         } else if request.max_tokens == Some(0) && !request.prompt_logprobs {
@@ -187,4 +186,10 @@ impl From<ImageError> for RequestError {
 
 fn invalid(problem: impl Into<String>) -> RequestError {
     RequestError::Invalid(problem.into())
+}
+
+/// The tokens that a prompt leaves of a sequence's `limit`. It must leave some.
+pub(crate) fn room_to_answer(prompt: &[Token], limit: usize) -> Result<usize, RequestError> {
+    let tokens = prompt.len();
+    if tokens < limit { Ok(limit - tokens) } else { Err(RequestError::PromptTooLong { tokens, limit }) }
 }

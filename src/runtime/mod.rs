@@ -47,6 +47,7 @@ pub use self::error::{RequestError, RuntimeError};
 use self::front::Job;
 use self::images::{ImageStore, WhenFull};
 use self::intake::Intake;
+pub(crate) use self::intake::room_to_answer;
 pub(crate) use self::openai::Fields;
 pub use self::options::{ContextCacheConfig, VisualPrunerConfig};
 pub use self::request::{Prompt, Request, SamplingOptions};

@@ -9,7 +9,7 @@ use super::error::ApiError;
 use super::state::Shared;
 use super::tokens::read_request;
 use crate::Token;
-use crate::runtime::{Fields, Prompt, Request, RequestError};
+use crate::runtime::{Fields, Prompt, Request, room_to_answer};
 use crate::sampling::derive_seed;
 use crate::text::{ReplyParser, Tokenizer};
 
@@ -184,12 +184,9 @@ impl Form {
         for prompt in prompts.iter().filter(|_| is_shown || !common.hidden_states.is_empty()) {
             let request = Request { images: common.images.clone(), ..Request::new(prompt.clone()) };
             let tokens = runtime.prompt_token_ids(&request)?;
-            let limit = runtime.limits().max_len;
-            if tokens.len() >= limit {
-                return Err(RequestError::PromptTooLong { tokens: tokens.len(), limit }.into());
-            }
+            let room = room_to_answer(&tokens, runtime.limits().max_len)?;
             hidden_values += tokens.len() * common.hidden_states.len() * self.n * runtime.model_config().hidden;
-            let answer = common.max_tokens.unwrap_or(limit).min(limit - tokens.len());
+            let answer = common.max_tokens.unwrap_or(room).min(room);
             let positions = self.n * (answer + if common.prompt_logprobs { tokens.len() } else { 0 });
             let per_position = common.sampling.logprobs.map_or(0, |alternatives| alternatives as usize + 1);
             scores = scores.saturating_add(positions.saturating_mul(per_position));

@@ -12,10 +12,14 @@ use crate::job::{Body, Job, Outcome, command_of};
 /// Long enough that a loaded machine doesn't silence a healthy rank.
 pub const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Runs the jobs side by side, and expects `error` on each of `ranks`.
 fn expect(jobs: Vec<Job>, ranks: &[usize], error: CommError, body: Body) {
+    expect_outcome(jobs, ranks, Err(error), body);
+}
+
+/// Runs the jobs side by side, and expects `outcome` on each of `ranks`.
+pub fn expect_outcome(jobs: Vec<Job>, ranks: &[usize], outcome: Outcome, body: Body) {
     for (job, mut running) in jobs.iter().map(|job| (job, job.start(body))).collect::<Vec<_>>() {
-        assert_eq!(running.results(ranks.to_vec()), vec![Err(error.clone()); ranks.len()], "{job:?}");
+        assert_eq!(running.results(ranks.to_vec()), vec![outcome.clone(); ranks.len()], "{job:?}");
     }
 }
 

@@ -4,16 +4,14 @@ use std::time::Instant;
 
 use rankwise::comm::{HostComm, Transport};
 
-use crate::failure::{TIMEOUT, impatient};
+use crate::failure::{TIMEOUT, expect_outcome, impatient};
 use crate::job::{Body, Job, command_of};
 
 /// More than any transport buffers.
 const LARGE: usize = 64 << 20;
 
 fn passes(n_ranks: usize, body: Body) {
-    for mut running in impatient(Job::of_each_kind(n_ranks)).iter().map(|job| job.start(body)).collect::<Vec<_>>() {
-        assert_eq!(running.results(0..n_ranks), vec![Ok(()); n_ranks]);
-    }
+    expect_outcome(impatient(Job::of_each_kind(n_ranks)), &Vec::from_iter(0..n_ranks), Ok(()), body);
 }
 
 fn stay_busy(comm: &HostComm) {

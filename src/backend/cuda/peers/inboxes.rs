@@ -1,12 +1,13 @@
 //! How a rank comes to address its peers' inboxes: by CUDA IPC in other processes, and directly in its own.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use rankwise_kernels::cuda::{Buffer, Device, DevicePtr, Imported, IpcHandle};
 use serde::{Deserialize, Serialize};
 
 use crate::backend::cuda::group::Place;
 use crate::backend::{BackendError, Result};
+use crate::sync::lock;
 
 /// The inboxes of this process's ranks.
 static LOCAL: Mutex<Vec<Weak<Buffer<u64>>>> = Mutex::new(Vec::new());
@@ -40,7 +41,7 @@ impl Address {
     /// Offers `inbox` to the ranks of this process, and to `other_processes`.
     pub fn of(inbox: &Arc<Buffer<u64>>, other_processes: bool) -> Result<Self> {
         let handle = if other_processes { inbox.export()? } else { IpcHandle::default() };
-        let mut local = LOCAL.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut local = lock(&LOCAL);
         local.retain(|inbox| inbox.strong_count() > 0);
         local.push(Arc::downgrade(inbox));
         Ok(Self { pointer: inbox.ptr().address(), handle })
@@ -50,7 +51,7 @@ impl Address {
         if !is_local {
             return Ok(Inbox::Imported(Imported::open(device, self.handle)?));
         }
-        let local = LOCAL.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let local = lock(&LOCAL).clone();
         let inbox = local.iter().filter_map(Weak::upgrade).find(|inbox| inbox.ptr().address() == self.pointer);
         let inbox = inbox.ok_or_else(|| BackendError::Unsupported("a peer has left".into()))?;
         device.reach(inbox.device())?;
