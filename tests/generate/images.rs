@@ -66,7 +66,7 @@ fn the_command_line_takes_image_files() {
     }
     let result =
         run(command.arg(request["messages"][0]["content"][2]["text"].as_str().unwrap()), "").results().remove(0);
-    assert_eq!(result["token_ids"], expected["token_ids"]);
+    assert_eq!([&result["prompt_tokens"], &result["token_ids"]], [&expected["prompt_tokens"], &expected["token_ids"]]);
 }
 
 #[test]
