@@ -28,9 +28,10 @@ fn killing_a_session_ends_its_requests() {
     let server = Server::start("--max-num-seqs 1");
     let member = |stream| server.send(TEXT, &with(endless(stream), json!({"session_id": "a/b c"})));
     let mut running = Reply::from(member(true));
+    // Until the first request runs, it is the one that waits.
+    server.await_metric("requests_running", 1);
     let queued = member(false);
     server.await_metric("requests_waiting", 1);
-    server.await_metric("requests_running", 1);
     assert_eq!(server.ask("DELETE /v1/sessions/a%2Fb%20c").json()["deleted"], true);
     assert_eq!(running.events().last().unwrap()["error"]["code"], "cancelled");
     assert_eq!(Reply::from(queued).error(), (410, "cancelled".into()));
