@@ -61,6 +61,9 @@ fn a_requeued_job_keeps_the_logs_of_its_first_run() {
     let count = |text| run(&mut cluster.command(&["rankwise", "logs", "1"])).stdout.matches(text).count();
     eventually(|| count("out run 0") == 2);
     cluster.output(&["scontrol", "requeue", "1"]);
+    eventually(|| cluster.output(&["squeue", "--noheader", "--format=%T"]) == "PENDING\n");
+    // A node refuses a job that starts in the second in which it was killed there.
+    std::thread::sleep(std::time::Duration::from_secs(1));
     eventually(|| {
         // Slurm would hold the job back for two minutes.
         run(&mut cluster.command(&["scontrol", "update", "job=1", "starttime=now"]));
