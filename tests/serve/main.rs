@@ -5,5 +5,6 @@ mod clients;
 mod guards;
 mod harness;
 mod lifecycle;
+mod soak;
 #[path = "../support/mod.rs"]
 mod support;
