@@ -9,7 +9,7 @@ use rankwise::comm::HostComm;
 use rankwise::sampling::{HostSampler, Pick, Picking, SamplingParams, SequenceSampling, derive_seed};
 use rankwise::{Slot, Token};
 use rankwise_kernels::cpu::KernelSet;
-use rankwise_kernels::cuda::{Buffer, Device, Event, Stream};
+use rankwise_kernels::cuda::{Buffer, Device, Stopwatch, Stream};
 
 const VOCAB: usize = 151_936;
 const HOST_ROWS: [usize; 2] = [1, 16];
@@ -96,17 +96,14 @@ impl Gpu {
                 unsafe { sampler.enqueue(stream, plan, table.ptr().at(call * rows), rows, logits.ptr(), VOCAB, &alone) }
             })
         })?;
-        let (start, end) = (Event::timed(stream.device())?, Event::timed(stream.device())?);
+        let stopwatch = Stopwatch::new(stream)?;
         best_of(|| {
             // The first replay keeps the device busy while the second is queued.
-            // SAFETY: the buffers outlive the wait for `end`.
+            // SAFETY: the buffers outlive the stopwatch's wait.
             unsafe {
                 graph.launch(stream)?;
-                start.record(stream)?;
-                graph.launch(stream)?;
+                Ok(stopwatch.time(|| graph.launch(stream))?)
             }
-            end.record(stream)?;
-            Ok(end.since(&start)?)
         })
     }
 }

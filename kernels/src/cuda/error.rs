@@ -4,7 +4,7 @@ use cudarc::cublaslt::result::CublasError;
 use cudarc::driver::DriverError;
 
 /// The result of a CUDA call.
-pub type Result<T> = std::result::Result<T, CudaError>;
+pub type Result<T, E = CudaError> = std::result::Result<T, E>;
 
 /// A failure of CUDA or of one of its libraries.
 #[derive(Debug, thiserror::Error)]

@@ -20,5 +20,5 @@ pub use kernel::{Kernel, Launch, Module};
 pub use library::Library;
 pub use memory::{Buffer, DevicePtr, Pinned};
 pub use peer::{Imported, IpcHandle};
-pub use stream::{Event, Graph, Stream};
+pub use stream::{Event, Graph, Stopwatch, Stream};
 pub use tensor_map::TensorMap;

@@ -160,11 +160,6 @@ impl Event {
         Self::with_flags(device, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
-    /// An event that also records when it was reached.
-    pub fn timed(device: &Device) -> Result<Self> {
-        Self::with_flags(device, sys::CUevent_flags::CU_EVENT_DEFAULT)
-    }
-
     fn with_flags(device: &Device, flags: sys::CUevent_flags) -> Result<Self> {
         device.bind()?;
         Ok(Self { event: result::event::create(flags)?, device: device.clone() })
@@ -191,10 +186,40 @@ impl Event {
         // SAFETY: the event is live.
         Ok(unsafe { result::event::synchronize(self.event) }?)
     }
+}
 
-    /// The device time from `start` to this event, both [`timed`](Self::timed). Waits for this one.
-    pub fn since(&self, start: &Self) -> Result<Duration> {
-        self.synchronize()?;
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours.
+        self.device.release(|| unsafe { result::event::destroy(self.event) });
+    }
+}
+
+/// Times work on the device. It is made beforehand, so that timing can start while earlier work still runs.
+#[derive(Debug)]
+pub struct Stopwatch<'a> {
+    stream: &'a Stream,
+    start: Event,
+    end: Event,
+}
+
+impl<'a> Stopwatch<'a> {
+    /// A stopwatch for work on `stream`.
+    pub fn new(stream: &'a Stream) -> Result<Self> {
+        let event = || Event::with_flags(stream.device(), sys::CUevent_flags::CU_EVENT_DEFAULT);
+        Ok(Self { stream, start: event()?, end: event()? })
+    }
+
+    /// Waits for the work that `queue` adds to the stream, and returns the device's time for it.
+    pub fn time<E: From<CudaError>>(&self, queue: impl FnOnce() -> Result<(), E>) -> Result<Duration, E> {
+        self.start.record(self.stream)?;
+        queue()?;
+        self.end.record(self.stream)?;
+        self.end.synchronize()?;
+        Ok(self.elapsed()?)
+    }
+
+    fn elapsed(&self) -> Result<Duration> {
         type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
         let mut milliseconds = 0f32;
         // SAFETY: the signature is that of `cuda.h`, and both events are live.
@@ -202,15 +227,8 @@ impl Event {
             // cudarc calls a second version of this function, which drivers before CUDA 12.8 lack.
             let elapsed = sys::culib().get::<Elapsed>("cuEventElapsedTime");
             let elapsed = elapsed.map_err(|error| CudaError::Unsupported(error.to_string()))?;
-            elapsed(&mut milliseconds, start.event, self.event).result()?;
+            elapsed(&mut milliseconds, self.start.event, self.end.event).result()?;
         }
         Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours.
-        self.device.release(|| unsafe { result::event::destroy(self.event) });
     }
 }

@@ -10,7 +10,7 @@ use rankwise::DType;
 use rankwise::backend::BackendError;
 use rankwise::backend::cuda::{Connection, Messages, Route, Terms};
 use rankwise::comm::{HostComm, RedOp};
-use rankwise_kernels::cuda::{Buffer, Device, Event, Stream};
+use rankwise_kernels::cuda::{Buffer, Device, Stopwatch, Stream};
 use rankwise_kernels::decoder::{RmsNorm, RowKernels, Specialization};
 use serde_json::json;
 
@@ -110,7 +110,7 @@ pub fn time_on_device(
     calls: u32,
     call: impl Fn() -> Result<(), BackendError>,
 ) -> Result<Duration, BackendError> {
-    let (start, end) = (Event::timed(stream.device())?, Event::timed(stream.device())?);
+    let stopwatch = Stopwatch::new(stream)?;
     let queue = || (0..calls).try_for_each(|_| call());
     let graph = as_graph.then(|| stream.capture(queue)).transpose()?;
     // SAFETY: the graph uses what `call` does, and each run is awaited.
@@ -120,10 +120,7 @@ pub fn time_on_device(
         comm.sync(false)?;
         // An untimed run takes up the ranks' differences in starting.
         run()?;
-        start.record(stream)?;
-        run()?;
-        end.record(stream)?;
-        *time = end.since(&start)?.as_secs_f64();
+        *time = stopwatch.time(run)?.as_secs_f64();
     }
     comm.all_reduce(&mut times, RedOp::Max)?;
     Ok(Duration::from_secs_f64(super::median(&mut times)) / calls)

@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::{BenchError, Cell, Distribution};
 use crate::DType;
-use crate::cuda::{Buffer, Device, DevicePtr, Event, Kernel, Launch, Module, Source, Stream};
+use crate::cuda::{Buffer, Device, DevicePtr, Kernel, Launch, Module, Source, Stopwatch, Stream};
 use crate::topk::{GpuCall, GpuTopK, Lengths, Path, Score, Shape, top_k_row};
 
 const POOL_BYTES: usize = 1 << 30;
@@ -112,7 +112,7 @@ impl Timer {
             distribution: cell.distribution as u32,
         };
         let evict = Evict { zeros: self.zeros.ptr(), count: self.zeros.len() as u64 };
-        let (start, end) = (Event::timed(stream.device())?, Event::timed(stream.device())?);
+        let stopwatch = Stopwatch::new(stream)?;
         let mut times = [0.0; REPLAYS];
         // SAFETY: the structs mirror those of `pool.cu` and lie within their buffers, which outlive the last wait.
         unsafe {
@@ -120,10 +120,7 @@ impl Timer {
             graph.launch(stream)?;
             for time in &mut times {
                 self.evict.launch(stream, everywhere, evict)?;
-                start.record(stream)?;
-                graph.launch(stream)?;
-                end.record(stream)?;
-                *time = end.since(&start)?.as_secs_f64() * 1e6 / launches as f64;
+                *time = stopwatch.time(|| graph.launch(stream))?.as_secs_f64() * 1e6 / launches as f64;
             }
         }
         self.check(cell, input(launches - 1), &indices)?;
