@@ -59,10 +59,10 @@ KERNEL __launch_bounds__(THREADS) attend_trees(const __grid_constant__ Trees all
     const Attention& p = all.attention;
     let_next_kernel_start();
 
-    const u32 index = all.branch_of[blockIdx.y];
+    const u32 listed = blockIdx.z * gridDim.y + blockIdx.y, index = all.branch_of[listed];
     if (index == NONE) return;
     const BranchJob job(all, index);
-    const u32 part = blockIdx.y - job.first_part, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const u32 part = listed - job.first_part, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     if (part >= job.parts) return;
     PageStream stream = {p, reinterpret_cast<T*>(buffers), job.slot, job.group.kv_head, job.bound(part), job.bound(part + 1), job.end};
     const bool starts_early = min(stream.first + STAGES, stream.end) * PAGE <= job.settled;

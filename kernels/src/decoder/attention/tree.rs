@@ -2,7 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::tree_work::{Branch, TREE_ROWS, branch_queries};
+use super::tree_work::{
+    Branch, TREE_ROWS, {branch_queries, part_layers},
+};
 use super::{
     AttentionLayer, AttentionStep, MERGE, PAGES, PREFILL, PagedAttention, Parameters, STORED_TOKENS, THREADS, Tiling,
 };
@@ -122,7 +124,8 @@ impl TreeAttention {
         };
         let queries = branch_queries(head_dim);
         let store = Launch::new([trees.room, self.kv_heads, TREE_ROWS / STORED_TOKENS], THREADS);
-        let attend = Launch::new([groups, parts, 1], THREADS).shared(paged.tiling.split_bytes(queries, head_dim));
+        let attend = Launch::new([groups, parts / part_layers(parts), part_layers(parts)], THREADS)
+            .shared(paged.tiling.split_bytes(queries, head_dim));
         let merge =
             Launch::new([groups, branches.min(split_parts / 2), (queries * head_dim / 4).div_ceil(THREADS)], THREADS);
         // SAFETY: the structs mirror the kernels', and the caller vouches for the arrays.

@@ -59,15 +59,21 @@ pub(super) fn branch_queries(head_dim: usize) -> usize {
     if head_dim <= 128 { 32 } else { 16 }
 }
 
+/// A grid has at most 65,535 blocks along y, so more parts than that go on along z.
+pub(super) fn part_layers(parts: usize) -> usize {
+    parts.div_ceil(u16::MAX.into()).max(1)
+}
+
 impl TreeWork {
     pub(super) fn new(work: AttentionWork, head_dim: usize, group_sizes: impl Iterator<Item = usize>) -> Self {
         Self { work, branch_rows: branch_queries(head_dim) / group_sizes.max().unwrap_or(1) }
     }
 
-    /// The lengths of the lists of branches and of parts.
+    /// The lengths of the lists of branches and of parts. The parts fill their [layers](part_layers) evenly.
     pub(super) fn counts(self, room: usize, tokens: usize) -> [usize; 2] {
         let branches = room + tokens.min(room * TREE_ROWS) / self.branch_rows;
-        [branches, self.work.part_count(branches)]
+        let parts = self.work.part_count(branches);
+        [branches, parts.next_multiple_of(part_layers(parts))]
     }
 
     /// The length of what [`encode`](Self::encode) returns.
@@ -120,5 +126,21 @@ impl TreeWork {
         branches.resize(branch_count, Zeroable::zeroed());
         branch_of.resize(part_count, NONE);
         [cast_slice(&stores), cast_slice(&branches), &branch_of, cast_slice(&sights)].concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_parts_of_the_largest_steps_fill_a_grid_that_can_be_launched() {
+        // With these heads, each row is a branch.
+        let work = TreeWork::new(AttentionWork::new(64, 263), 256, [16].into_iter());
+        for (room, tokens) in [(1, 4), (1024, 64_248), (1024, 64_249), (1024, 64_250), (4096, 65_536)] {
+            let [branches, parts] = work.counts(room, tokens);
+            let [y, z] = [parts / part_layers(parts), part_layers(parts)];
+            assert!(branches <= parts && y * z == parts && y <= 65_535, "{parts} parts as {y} by {z}");
+        }
     }
 }
