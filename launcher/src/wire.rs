@@ -91,7 +91,7 @@ pub enum Order {
     /// Starts the ranks. Without `master`, the node is the only one.
     Start { master: Option<SocketAddr> },
     /// Bytes for rank 0's relayed input. None at all are its end.
-    Input(Vec<u8>),
+    Input(#[serde(with = "serde_bytes")] Vec<u8>),
     /// Asks where the ranks are.
     Ask(Question),
     /// The launcher is alive.
@@ -133,6 +133,7 @@ pub enum Event {
     Output {
         rank: usize,
         source: Source,
+        #[serde(with = "serde_bytes")]
         text: Vec<u8>,
     },
     Pmi {

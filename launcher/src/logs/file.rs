@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use bstr::ByteSlice;
 use jiff::Timestamp;
 
 use crate::wire::Source;
@@ -55,7 +56,7 @@ impl RankLog {
 
     /// Records the rank's own output.
     pub fn output(&mut self, source: Source, text: &[u8]) -> io::Result<()> {
-        let newest: Vec<_> = text.split_inclusive(|&byte| byte == b'\n').rev().take(LAST_LINES).collect();
+        let newest: Vec<_> = text.lines_with_terminator().rev().take(LAST_LINES).collect();
         for line in newest.into_iter().rev() {
             let start = &line[..line.len().min(LAST_LINE_BYTES)];
             self.last_lines.push_back(String::from_utf8_lossy(start).trim_end().into());
@@ -98,7 +99,7 @@ fn record(source: &str, text: &str) -> Vec<u8> {
 fn records(source: &str, text: &[u8]) -> Vec<u8> {
     let prefix = format!("{:.6} {source}", Timestamp::now());
     let mut records = Vec::with_capacity(2 * text.len() + prefix.len());
-    for line in text.split_inclusive(|&byte| byte == b'\n') {
+    for line in text.lines_with_terminator() {
         let (gap, end): (&[u8], &[u8]) = if line.ends_with(b"\n") { (b" ", b"") } else { (b"+ ", b"\n") };
         [prefix.as_bytes(), gap, line, end].iter().for_each(|part| records.extend_from_slice(part));
     }

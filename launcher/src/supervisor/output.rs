@@ -8,6 +8,8 @@ use std::path::PathBuf;
 use std::sync::mpsc::SyncSender;
 use std::sync::{Mutex, Once, PoisonError};
 
+use bstr::ByteSlice;
+
 use super::{Input, Supervisor, warn};
 use crate::error::During;
 use crate::logs::RankLog;
@@ -138,7 +140,7 @@ impl Output {
 fn tagged(rank: usize, text: &[u8]) -> Vec<u8> {
     let tag = format!("[{rank}] ");
     let mut tagged = Vec::with_capacity(2 * text.len());
-    for line in text.split_inclusive(|&byte| byte == b'\n') {
+    for line in text.lines_with_terminator() {
         tagged.extend_from_slice(tag.as_bytes());
         tagged.extend_from_slice(line);
     }
