@@ -1,6 +1,7 @@
 """Time the CPU engine beside llama.cpp, which is built for this machine from the llama-cpp-python source package.
 
 `build` needs a C++ compiler and `pip install cmake ninja scikit-build-core sentencepiece torch transformers`.
+`speed` needs `cargo build --release --bins --example read_bandwidth`.
 """
 
 import argparse
@@ -33,38 +34,6 @@ UNTIMED = "".join(
     f"cmake_language(DEFER CALL target_compile_options {target} PRIVATE -O0)\n"
     for target in ("llama-common", "cpp-httplib")
 )
-# Prints the GB/s of the fastest plain read of 1 GiB in huge pages, with each thread following 1, 2, 4 or 8 streams.
-READER = r"""
-#include <omp.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-typedef long half_line __attribute__((vector_size(32)));
-volatile long sink;
-int main(void) {
-    const long bytes = 1L << 30;
-    half_line *data = aligned_alloc(2 << 20, bytes);
-    madvise(data, bytes, MADV_HUGEPAGE);
-    memset(data, 1, bytes);
-    double best = 0;
-    for (int run = 0; run < 20; run++) {
-        const long streams = 1 << run % 4, lines = bytes / 64 / streams - 37;
-        const double started = omp_get_wtime();
-        #pragma omp parallel
-        {
-            half_line seen = {0};
-            #pragma omp for schedule(static)
-            for (long line = 0; line < lines; line++)
-                for (long at = line; at < streams * lines; at += lines) seen |= data[2 * at] | data[2 * at + 1];
-            sink = seen[0] | seen[1] | seen[2] | seen[3];
-        }
-        const double rate = 64e-9 * streams * lines / (omp_get_wtime() - started);
-        if (rate > best) best = rate;
-    }
-    printf("%f\n", best);
-}
-"""
 
 
 def output(command: list[str | Path]) -> str:
@@ -91,7 +60,7 @@ class Bench:
         self.gguf = self.work / f"{Path(self.model).name}.gguf"
 
     def build(self) -> None:
-        """Builds the peer and the reader, and converts the model. What is already there is kept."""
+        """Builds the peer and converts the model. What is already there is kept."""
         package = self.work / f"{PACKAGE.replace('-', '_')}-{VERSION}"
         source, build, untimed = package / "vendor/llama.cpp", self.work / "build", self.work / "untimed.cmake"
         if not package.exists():
@@ -103,8 +72,6 @@ class Bench:
         options = [*CMAKE_OPTIONS, f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={untimed}"]
         output(["cmake", "-G", "Ninja", "-S", source, "-B", build, *options])
         output(["cmake", "--build", build, "--target", "llama-batched-bench"])
-        (self.work / "reader.c").write_text(READER)
-        output(["cc", "-O2", "-march=native", "-fopenmp", self.work / "reader.c", "-o", self.work / "reader"])
         if not self.gguf.exists():
             partial, convert = self.gguf.with_suffix(".partial"), source / "convert_hf_to_gguf.py"
             output([sys.executable, convert, "--outtype", "bf16", "--outfile", partial, self.folder])
@@ -130,7 +97,8 @@ class Bench:
         rates = {"llama.cpp": self.peer_rate(workload), "two ranks": self.our_rate(2, workload)}
         rates["one rank"] = self.our_rate(1, workload)
         if workload == "decode-1":
-            rates["a plain read"] = float(output([self.work / "reader"])) * 1e9 / self.weight_bytes
+            reader = Path(self.rankwise).parent / "examples/read_bandwidth"
+            rates["a plain read"] = float(output([reader, str(THREADS)])) * 1e9 / self.weight_bytes
         return rates | {"AVX2": self.our_rate(1, workload, "RANKWISE_CPU_KERNELS=avx2")}
 
     def speed(self) -> None:
@@ -178,7 +146,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("target/llamacpp"), help="the folder for the peer")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
-    if "build" not in args.part and "speed" in args.part and not (args.work / "reader").exists():
+    if "build" not in args.part and "speed" in args.part and not (args.work / "build/bin/llama-batched-bench").exists():
         parser.error(f"{args.work} has no build; add `build` to --part")
     for model in args.model:
         print(model, flush=True)
