@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Times `rankwise launch` beside MPICH's and Open MPI's launchers, taking turns so that all meet the same load.
 
-Needs a release build, and Debian's mpich, libmpich-dev, openmpi-bin and libopenmpi-dev.
+Needs `cargo build --release --bins --example host_comm`, and Debian's mpich, libmpich-dev, openmpi-bin and
+libopenmpi-dev.
 """
 
 import argparse
@@ -28,7 +29,7 @@ Trial = Callable[[], float]
 
 def time_job(command: list[str]) -> float:
     start = time.perf_counter()
-    subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
+    subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=True)
     return time.perf_counter() - start
 
 
@@ -92,7 +93,7 @@ def main() -> None:
         empty["sh alone"] = partial(time_job, ["sh", "-c", "/bin/true & " * int(RANKS) + "wait"])
         compare(f"{RANKS} ranks of true", options.rounds, empty)
         groups: dict[str, Trial] = {
-            "Rankwise": partial(time_job, [*ours, rankwise, "doctor", "--probe", "group"]),
+            "Rankwise": partial(time_job, [*ours, str(Path(rankwise).parent / "examples/host_comm")]),
             "Hydra": partial(time_job, [*HYDRA, "./mpich"]),
             "Open MPI": partial(time_job, [*OPEN_MPI, "./openmpi"]),
         }
