@@ -65,10 +65,12 @@ pub(super) fn nvrtc_version() -> Result<(i32, i32)> {
     Ok((major, minor))
 }
 
-/// Whether NVRTC is there but too old to know this compute capability, such as 120.
+/// Whether NVRTC is there but too old for the kernels of this compute capability, such as 120.
 pub(super) fn nvrtc_lacks(capability: u32) -> bool {
-    if !Library::Nvrtc.is_present() {
-        return false;
+    let Ok(version) = nvrtc_version() else { return false };
+    // 12.0 knows Hopper, but not the `st.async` and `red.async` of top-k's clusters.
+    if capability >= 90 && version < (12, 1) {
+        return true;
     }
     let mut count = 0;
     // SAFETY: the first call writes one integer, and the second that many.
