@@ -16,7 +16,9 @@ use super::error::{CommError, Result, Stall};
 use super::world::WORLD_CONTEXT;
 use crate::sync::lock;
 
-pub(super) const PROBE_EVERY: Duration = Duration::from_millis(250);
+const PROBE_EVERY: Duration = Duration::from_millis(250);
+/// How long a rank waits for rank 0 to say which failure came first.
+pub(super) const VERDICT: Duration = Duration::from_millis(500);
 
 /// How often a quiet link between two processes is tested.
 pub(super) fn ping_every(timeout: Duration) -> Duration {

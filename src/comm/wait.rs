@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::call::{Call, Op};
 use super::error::{CommError, Result};
-use super::health::{Health, PROBE_EVERY, Reason, Waiting};
+use super::health::{Health, Reason, VERDICT, Waiting};
 
 /// Spinning ends about when it has cost as much as a futex wake.
 const SPIN: Duration = Duration::from_micros(20);
@@ -71,7 +71,7 @@ impl<'a> Wait<'a> {
     #[cold]
     pub fn lost(&self, peer: usize) -> CommError {
         let started = Instant::now();
-        while self.health.check().is_ok() && !self.health.has_left(peer) && started.elapsed() < PROBE_EVERY {
+        while self.health.check().is_ok() && !self.health.has_left(peer) && started.elapsed() < VERDICT {
             std::thread::sleep(NAP / 10);
         }
         self.health.check().err().unwrap_or(CommError::left(peer))
@@ -80,6 +80,10 @@ impl<'a> Wait<'a> {
     /// Waits for `peer`, a world rank, to bring `event` about.
     #[inline]
     pub fn for_peer(&self, peer: usize, event: &mut impl Event) -> Result<()> {
+        // Each chunk of a long message is progress, also for a rank that never has to sleep for one.
+        if self.waiter == Waiter::Own {
+            self.health.note_progress();
+        }
         if event.poll()? { Ok(()) } else { self.until(peer, event) }
     }
 
@@ -137,6 +141,37 @@ fn poll_for(event: &mut impl Event, limit: Duration, burst: u32, pause: impl Fn(
         }
         if started.get_or_insert_with(Instant::now).elapsed() >= limit {
             return Ok(false);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Arrived;
+
+    impl Event for Arrived {
+        fn poll(&mut self) -> Result<bool> {
+            Ok(true)
+        }
+
+        fn sleep(&mut self, _: Duration) -> Result<()> {
+            unreachable!("it has happened")
+        }
+    }
+
+    #[test]
+    fn chunks_that_are_there_at_once_are_progress_unless_a_thread_aside_takes_them() {
+        for (waiter, stays_healthy) in [(Waiter::Own, true), (Waiter::Aside, false)] {
+            let ranks = Health::of_threads(2, Duration::from_millis(4));
+            let wait = Wait { waiter, ..Wait::forming(&ranks[1], 0) };
+            for _ in 0..10 {
+                wait.for_peer(0, &mut Arrived).unwrap();
+                std::thread::sleep(Duration::from_millis(1));
+                ranks[0].probe(Reason::Wait, Waiting::for_rank(1), true);
+            }
+            assert_eq!(ranks[0].check().is_ok(), stays_healthy);
         }
     }
 }

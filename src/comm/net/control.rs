@@ -19,14 +19,12 @@ use super::door::{self, Calling, Door, is_hang_up};
 use super::roster::Card;
 use super::socket::{frame, is_ready, read_frame, send_descriptor, write_all};
 use crate::comm::error::{Cause, CommError, Result, Stall};
-use crate::comm::health::{Health, Probe, Relay, ping_every};
+use crate::comm::health::{Health, Probe, Relay, VERDICT, ping_every};
 use crate::comm::shm::Arena;
 use crate::comm::wait::NAP;
 use crate::comm::world::Lane;
 use crate::sync::lock;
 
-/// How long a rank waits for rank 0 to say which failure came first.
-const VERDICT: Duration = Duration::from_millis(500);
 const TURN: Duration = Duration::from_millis(5);
 
 /// The first frame on a connection, after the caller's rank.
@@ -205,8 +203,7 @@ impl Control {
         match outcome {
             Ok(()) => {}
             Err(_) if self.door.is_closed() => {}
-            // A rank that leaves while it answers a call has no time to say goodbye. Rank 0 knows the difference.
-            Err(error) if is_hang_up(&error) && self.rank != 0 && link.peer != 0 => self.note_left(link.peer),
+            Err(error) if is_hang_up(&error) && self.rank != 0 && link.peer != 0 => self.note_gone(link.peer),
             Err(error) if is_hang_up(&error) => {
                 self.announce(CommError::PeerFailed { rank: link.peer, cause: Cause::Died });
             }
@@ -263,6 +260,13 @@ impl Control {
         if let Some(health) = self.health.upgrade() {
             health.note_left(peer);
         }
+    }
+
+    /// For a rank that has hung up. One that leaves while it answers a call has no time to say goodbye, so only rank 0
+    /// can tell that from a death.
+    fn note_gone(&self, peer: usize) {
+        self.await_failure(VERDICT, || self.link_to(0).is_some());
+        self.note_left(peer);
     }
 
     pub fn silent(&self, rank: usize) -> CommError {
@@ -328,7 +332,7 @@ impl Control {
             let socket = self.call(peer).map_err(io::Error::other).and_then(Calling::finish);
             match socket.and_then(|socket| self.start_link(peer, self.introduce(socket, Purpose::Link)?)) {
                 Ok(()) => return self.probe(peer, probe),
-                Err(error) if is_hang_up(&error) => return self.note_left(peer),
+                Err(error) if is_hang_up(&error) => return self.note_gone(peer),
                 Err(_) if started.elapsed() >= self.timeout => return self.decide(self.silent(peer)),
                 Err(_) => std::thread::sleep(10 * NAP),
             }
