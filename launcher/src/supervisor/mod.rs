@@ -170,12 +170,13 @@ impl Supervisor<'_> {
             all_orders.push(orders);
             pumps.push(move || output.pump(events));
         }
-        pumps.into_iter().try_for_each(process::start_thread)?;
         if self.restarts == 0 {
             let sender = self.sender.clone();
             process::start_thread(move || Signals::forward(&sender))?;
+            // Before any output is passed on, so that whoever sees some can find the job.
             self.folder.register();
         }
+        pumps.into_iter().try_for_each(process::start_thread)?;
         Ok(all_orders)
     }
 }
