@@ -15,6 +15,9 @@ use super::exit::{self, Status, Usage};
 use super::job::{JobOptions, RANKS, seconds};
 use super::status;
 
+/// How long a rank that says nothing of a failure stays, as a starter kills the one that speaks when another exits.
+const TIME_TO_SPEAK: Duration = Duration::from_millis(250);
+
 /// The only argument of a launched copy of this command. The real ones may hold prompts and keys, and any user of a
 /// node can read a command line, so they come in variables.
 pub const RANK_SUBCOMMAND: &str = "rank";
@@ -189,9 +192,11 @@ pub fn conclude(result: anyhow::Result<Status>, group: Option<&HostComm>) -> Sta
         if let Some(group) = group {
             group.abort(format_args!("{error:#}"));
         }
-        // A rank that aborted or panicked before this one has spoken for the job.
+        // A rank that aborted or panicked before this one speaks for the job.
         match group.and_then(|group| group.check().err()) {
-            Some(CommError::PeerFailed { cause: comm::Cause::Aborted(_) | comm::Cause::Panicked, .. }) => {}
+            Some(CommError::PeerFailed { cause: comm::Cause::Aborted(_) | comm::Cause::Panicked, .. }) => {
+                std::thread::sleep(TIME_TO_SPEAK);
+            }
             _ => _ = exit::report(&error),
         }
     }
