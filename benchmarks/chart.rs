@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 const COLORS: [&str; 3] = ["#0072b2", "#e69f00", "#009e73"];
 // In pixels: the picture's width, the plot's corner, a lead of 1, a bar's height and a workload's.
@@ -17,7 +17,7 @@ const ROW: usize = 42;
 /// A workload, and how many times as fast the engine is on each model.
 type Leads<'a> = (&'a str, Vec<f64>);
 
-/// For a row whose cells are "ours (the peer's)", but for `ready`, where the two time different things.
+/// For a row whose cells are "ours (the peer's)".
 fn leads<'a>(row: &[&'a str]) -> Option<Leads<'a>> {
     let [name, unit, cells @ ..] = row else { return None };
     let number = |text: &str| text.replace(',', "").parse::<f64>().ok();
@@ -25,7 +25,7 @@ fn leads<'a>(row: &[&'a str]) -> Option<Leads<'a>> {
         let (ours, peer) = cell.strip_suffix(')')?.split_once(" (")?;
         Some((number(ours)? / number(peer)?).powi(if *unit == "ms" { -1 } else { 1 }))
     };
-    (*name != "ready").then_some((name, cells.iter().map(lead).collect::<Option<_>>()?))
+    Some((name, cells.iter().map(lead).collect::<Option<_>>()?))
 }
 
 fn text(x: usize, y: usize, words: &str, style: &str) -> String {
@@ -71,6 +71,10 @@ fn main() -> Result<()> {
         .map(|line| line.trim_matches('|').split('|').map(|cell| cell.trim_matches([' ', '`'])).collect())
         .collect();
     let models = rows.first().and_then(|header| header.get(2..)).context("the page has no table of workloads")?;
-    let workloads: Vec<_> = rows.iter().filter_map(|row| leads(row)).collect();
+    ensure!(models.len() <= COLORS.len(), "there are more models than colors");
+    // The workloads end at `ready`, where the two engines time different things.
+    let workloads = rows.iter().skip(2).take_while(|row| row[0] != "ready");
+    let workloads = workloads.map(|row| leads(row).with_context(|| format!("cannot read the row {row:?}")));
+    let workloads: Vec<_> = workloads.collect::<Result<_>>()?;
     Ok(std::fs::write(docs.join("performance.svg"), draw(models, &workloads))?)
 }

@@ -44,6 +44,11 @@ def output(command: list[str | Path]) -> str:
     return done.stdout
 
 
+def reader(rankwise: str) -> Path:
+    """The program that measures the memory's bandwidth."""
+    return Path(rankwise).parent / "examples/read_bandwidth"
+
+
 @dataclass
 class Bench:
     """The parts, for one model."""
@@ -97,8 +102,7 @@ class Bench:
         rates = {"llama.cpp": self.peer_rate(workload), "two ranks": self.our_rate(2, workload)}
         rates["one rank"] = self.our_rate(1, workload)
         if workload == "decode-1":
-            reader = Path(self.rankwise).parent / "examples/read_bandwidth"
-            rates["a plain read"] = float(output([reader, str(THREADS)])) * 1e9 / self.weight_bytes
+            rates["a plain read"] = float(output([reader(self.rankwise), str(THREADS)])) * 1e9 / self.weight_bytes
         return rates | {"AVX2": self.our_rate(1, workload, "RANKWISE_CPU_KERNELS=avx2")}
 
     def speed(self) -> None:
@@ -148,6 +152,8 @@ def main() -> None:
     args.work.mkdir(parents=True, exist_ok=True)
     if "build" not in args.part and "speed" in args.part and not (args.work / "build/bin/llama-batched-bench").exists():
         parser.error(f"{args.work} has no build; add `build` to --part")
+    if "speed" in args.part and not reader(args.rankwise).exists():
+        parser.error("run `cargo build --release --bins --example read_bandwidth` first")
     for model in args.model:
         print(model, flush=True)
         bench = Bench(args.rankwise, args.work.resolve(), model, args.workload, args.rounds)

@@ -12,12 +12,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use rankwise::runtime::{DeviceKind, LlmInferenceRuntime, Prompt, Request, ResponseStream, RuntimeConfig};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::cost::{Cost, RANKWISE};
 use crate::loads::{Load, Task};
+use crate::support::with_long_context;
 
-const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/models/mistral-window");
+const TINY: &str = "mistral-window";
 const REAL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// An interface's name, and how it runs a load with a folder to work in.
@@ -102,17 +103,12 @@ fn command(name: &str, load: &Load, work: &Path) -> Result<Command> {
     Ok(command)
 }
 
-/// The tiny model is copied to `work`, with a context that fits the longest answer.
+/// Writes the tiny model to `work`, unless the load needs the real one.
 fn model(load: &Load, work: &Path) -> Result<String> {
     if load.task == Task::Tokenize {
         return Ok(REAL.into());
     }
-    for entry in fs::read_dir(TINY)? {
-        let entry = entry?;
-        fs::copy(entry.path(), work.join(entry.file_name()))?;
-    }
-    let mut config: Value = serde_json::from_slice(&fs::read(work.join("config.json"))?)?;
-    config["max_position_embeddings"] = json!(1 << 16);
-    fs::write(work.join("config.json"), config.to_string())?;
-    Ok(work.display().to_string())
+    let folder = work.join("model");
+    fs::rename(with_long_context(TINY).keep(), &folder)?;
+    Ok(folder.display().to_string())
 }

@@ -5,6 +5,8 @@
 mod cost;
 mod interfaces;
 mod loads;
+#[path = "../../tests/support/mod.rs"]
+mod support;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -31,7 +33,7 @@ struct Options {
     #[arg(long, hide = true)]
     work: Option<PathBuf>,
 
-    /// `cargo bench` passes it
+    /// `cargo bench` passes it, and `cargo test` does not
     #[arg(long, hide = true)]
     bench: bool,
 }
@@ -82,19 +84,20 @@ fn read_logs(megabytes: usize, work: &Path) -> Result<Cost> {
 /// Each run has a process of its own, since a peak of memory never falls.
 fn run_apart(job: &Job, size: usize) -> Result<String> {
     let (work, mut command) = (tempfile::tempdir()?, Command::new(std::env::current_exe()?));
+    command.env("XDG_STATE_HOME", work.path());
     let output = command.args([&job.name, "--size", &size.to_string(), "--work"]).arg(work.path()).output()?;
     ensure!(output.status.success(), "{}: {}", job.name, String::from_utf8_lossy(&output.stderr));
     Ok(format!("{size:9}: {}", String::from_utf8(output.stdout)?))
 }
 
 fn main() -> Result<()> {
-    let Options { filter, size, work, .. } = Options::parse();
+    let Options { filter, size, work, bench } = Options::parse();
     if let Some((size, work)) = size.zip(work) {
         let job = jobs().into_iter().find(|job| job.name == filter).context("there is no such job")?;
         print!("{}", (job.run)(size, &work)?);
         return Ok(());
     }
-    for job in jobs().iter().filter(|job| job.name.contains(&filter)) {
+    for job in jobs().iter().filter(|job| bench && job.name.contains(&filter)) {
         println!("{:24}{}  {}", job.name, run_apart(job, job.usual_size)?, run_apart(job, 10 * job.usual_size)?);
     }
     Ok(())

@@ -2,9 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::tree_work::{
-    Branch, TREE_ROWS, {branch_queries, part_layers},
-};
+use super::tree_work::{Branch, TREE_ROWS, branch_queries, part_layers};
 use super::{
     AttentionLayer, AttentionStep, MERGE, PAGES, PREFILL, PagedAttention, Parameters, STORED_TOKENS, THREADS, Tiling,
 };
