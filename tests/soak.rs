@@ -6,6 +6,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::sync::mpsc;
+use std::thread::sleep;
 use std::time::Duration;
 
 use rand::rngs::StdRng;
@@ -171,10 +172,9 @@ fn every_request_is_answered_once_and_nothing_leaks() {
     assert!(late - early < 48_000, "the heap grows: {heaps:?}");
 
     // The last callers who went away are not waited for.
-    while runtime.metrics().requests.running + runtime.metrics().requests.waiting > 0 {
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    let Metrics { context_cache: cache, requests, generation, speculation, .. } = runtime.metrics();
+    let snapshots = std::iter::repeat_with(|| runtime.metrics()).inspect(|_| sleep(Duration::from_millis(5)));
+    let idle = snapshots.take(10_000).find(|now| now.requests.running + now.requests.waiting == 0);
+    let Metrics { context_cache: cache, requests, generation, speculation, .. } = idle.unwrap();
     assert_eq!((cache.used_pages, cache.free_pages + cache.cached_pages), (0, PAGES as u64));
     let exercised = [cache.hit_tokens, cache.evicted_pages, generation.preemptions, speculation.iterations];
     assert!(!exercised.contains(&0) && requests.sessions <= 20, "{exercised:?}, {requests:?}");

@@ -122,9 +122,8 @@ fn a_rank_that_sticks_after_long_work_is_named_rather_than_one_whose_device_wait
 
 #[test]
 fn linked_devices_that_all_hang_time_out() {
-    let timeout = Duration::from_millis(100);
     std::thread::scope(|scope| {
-        for comm in HostComm::try_threads(2, timeout).unwrap() {
+        for comm in HostComm::try_threads(2, TIMEOUT).unwrap() {
             scope.spawn(move || {
                 let _on_device = comm.on_device();
                 let ended = comm.await_device(std::slice::from_ref(&comm), || Ok(false));

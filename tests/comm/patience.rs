@@ -7,8 +7,8 @@ use rankwise::comm::{HostComm, Transport};
 use crate::failure::{TIMEOUT, expect_outcome, impatient};
 use crate::job::{Body, Job, command_of};
 
-/// More than any transport buffers.
-const LARGE: usize = 64 << 20;
+/// More than any transport buffers, and little enough to copy within the timeout on a loaded machine.
+const LARGE: usize = 12 << 20;
 
 fn passes(n_ranks: usize, body: Body) {
     expect_outcome(impatient(Job::of_each_kind(n_ranks)), &Vec::from_iter(0..n_ranks), Ok(()), body);

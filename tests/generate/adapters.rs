@@ -5,9 +5,9 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{generate, run, tiny};
+use crate::harness::{generate, run};
 use crate::reference::{CHUNKED, EXACT, assert_near_on, assert_prompt_matches, assert_same_tokens, cases, generate_on};
-use crate::support;
+use crate::support::{self, tiny};
 
 const BASE: &str = "llama-default";
 const NAMES: [&str; 3] = ["all", "patterns", "rslora"];

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{SMOLLM2, answer, copy_of, generate, parse_lines, patch, rankwise, run, tiny};
-use crate::support;
+use crate::harness::{SMOLLM2, answer, generate, parse_lines, rankwise, run};
+use crate::support::{self, copy_of, patch, tiny};
 
 fn first_line(path: std::path::PathBuf) -> Value {
     parse_lines(&std::fs::read_to_string(path).unwrap()).swap_remove(0)

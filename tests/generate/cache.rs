@@ -9,8 +9,7 @@ use rankwise::runtime::{
     SamplingOptions, SessionId,
 };
 
-use crate::harness::tiny;
-use crate::support::fixtures;
+use crate::support::{fixtures, tiny};
 
 /// A CPU runtime's options for a tensor, pipeline and data plan, with small steps.
 pub fn config(sizes: [usize; 3]) -> RuntimeConfig {

@@ -11,7 +11,8 @@ use nix::pty::{Winsize, openpty};
 use nix::sys::termios::tcgetattr;
 use serde_json::{Value, json};
 
-use crate::harness::{answer, copy_of, generate, patch, rankwise, run, tiny};
+use crate::harness::{answer, generate, rankwise, run};
+use crate::support::{copy_of, patch, tiny};
 
 fn chat(model: impl AsRef<Path>, options: &str) -> Command {
     let mut command = rankwise();

@@ -6,7 +6,8 @@ use std::process::Stdio;
 
 use serde_json::json;
 
-use crate::harness::{answer, copy_of, generate, parse_lines, patch, ranks_of, rankwise, run, signal, tiny};
+use crate::harness::{answer, generate, parse_lines, ranks_of, rankwise, run, signal};
+use crate::support::{copy_of, patch, tiny};
 
 #[track_caller]
 fn assert_one_message(model: impl AsRef<Path>, options: &str, prompt: &str, words: &str) {

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::harness::{answer, generate, parse_lines, run, tiny};
-use crate::support;
+use crate::harness::{answer, generate, parse_lines, run};
+use crate::support::{self, tiny};
 
 fn fixture(path: &str) -> PathBuf {
     support::fixtures().join(path)

@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{answer, generate, tiny};
+use crate::harness::{answer, generate};
 use crate::reference::{CHUNKED, assert_near_on, cases, generate_on};
+use crate::support::tiny;
 
 /// Chains and trees of both strategies, with drafts of the full length.
 fn strategies(draft: &str) -> [String; 3] {

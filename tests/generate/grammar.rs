@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{answer, copy_of, generate, parse_lines, run, tiny};
-use crate::support;
+use crate::harness::{answer, generate, parse_lines, run};
+use crate::support::{self, copy_of, tiny};
 
 fn schema() -> Value {
     let properties = json!({"n": {"type": "integer", "minimum": 0, "maximum": 99}, "s": {"enum": ["é", "b"]}});

@@ -1,7 +1,7 @@
 //! Runs the binary, and checks after every run that it left no process behind.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use nix::sys::signal::{Signal, kill};
@@ -12,26 +12,6 @@ use tempfile::TempDir;
 use crate::support;
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-
-pub fn tiny(name: &str) -> PathBuf {
-    support::fixtures().join("models").join(name)
-}
-
-/// A copy of a tiny model, to damage or to change.
-pub fn copy_of(name: &str) -> TempDir {
-    let copy = TempDir::new().unwrap();
-    for file in std::fs::read_dir(tiny(name)).unwrap().map(Result::unwrap) {
-        std::fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
-    }
-    copy
-}
-
-/// Sets fields of a JSON file, which is created if it is missing.
-pub fn patch(path: PathBuf, fields: Value) {
-    let mut json: Value = serde_json::from_str(&std::fs::read_to_string(&path).unwrap_or("{}".into())).unwrap();
-    json.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    std::fs::write(path, json.to_string()).unwrap();
-}
 
 pub fn parse_lines(text: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::harness::{answer, generate, parse_lines, run, tiny};
+use crate::harness::{answer, generate, parse_lines, run};
 use crate::reference::{CHUNKED, EXACT, assert_near_on, assert_same_tokens, cases, generate_on};
-use crate::support;
+use crate::support::{self, tiny};
 
 fn fixture(path: &str) -> PathBuf {
     support::fixtures().join("vision").join(path)

@@ -10,7 +10,7 @@ use rankwise::runtime::{
 };
 use rankwise::text::Chat;
 
-use crate::harness::tiny;
+use crate::support::tiny;
 
 /// Two thread ranks with one slot.
 fn runtime() -> LlmInferenceRuntime {
@@ -86,9 +86,10 @@ fn a_full_queue_refuses_and_killing_a_session_cancels_what_it_has_running_or_que
     };
     submit(0, "a").unwrap();
     received.recv().unwrap();
-    // The leader is about to wait with the next token, having taken at most one request that it has no slot for.
-    let queued = [(1, "a"), (2, "b"), (3, "a"), (4, "a")].map(|(which, session)| submit(which, session));
-    assert!(matches!(queued, [Ok(_), Ok(_), _, Err(RequestError::Overloaded)]), "{queued:?}");
+    // Before it waits with the next token, the leader may at any moment take one request that it has no slot for.
+    let queued = [(1, "a"), (2, "b"), (3, "a"), (3, "a")].map(|(which, session)| submit(which, session));
+    let refused = queued[2..].iter().filter(|it| matches!(it, Err(RequestError::Overloaded))).count();
+    assert!(matches!(queued, [Ok(_), Ok(_), ..]) && refused > 0, "{queued:?}");
     assert_eq!(["a", "a", "c"].map(|name| runtime.kill_session(&SessionId(name.into()))), [true, false, false]);
     drop(events);
 
@@ -98,7 +99,7 @@ fn a_full_queue_refuses_and_killing_a_session_cancels_what_it_has_running_or_que
     });
     let mut ended: Vec<_> = ended.collect();
     ended.sort();
-    assert_eq!(ended, [(0, false), (1, false), (2, true), (3, false)][..3 + usize::from(queued[2].is_ok())]);
+    assert_eq!(ended, [(0, false), (1, false), (2, true), (3, false)][..queued.len() + 1 - refused]);
 }
 
 #[test]

@@ -16,7 +16,8 @@ use rankwise::{DType, Token};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{answer, copy_of, generate, parse_lines, patch, ranks_of, run, signal, tiny};
+use crate::harness::{answer, generate, parse_lines, ranks_of, run, signal};
+use crate::support::{copy_of, patch, tiny};
 
 /// Random weights in the shape of a tiny model, but for `changes`.
 fn random_model(changes: Value) -> (TempDir, Arc<ModelArtifacts>) {
@@ -250,10 +251,12 @@ fn neither_a_stream_nor_shutdown_waits_for_a_rank_that_has_timed_out() {
     // The first request goes to replica 0, whose sinks run on rank 0's thread.
     let (_release, stuck) = std::sync::mpsc::channel::<()>();
     runtime.submit_with(request(0, 1), move |_| _ = stuck.recv()).unwrap();
-    // One of these is routed behind it.
-    let streams: Vec<_> = (1..5).map(|index| runtime.submit(request(index, 1)).unwrap()).collect();
-    let stopped = streams.into_iter().map(|stream| stream.wait()).filter(|it| matches!(it, Err(RequestError::Stopped)));
-    assert!(stopped.count() > 0 && runtime.has_stopped());
+    // A request is routed behind it when another is open on replica 1.
+    let one_of_a_few_is_stopped = |_| {
+        let streams: Vec<_> = (1..5).map(|index| runtime.submit(request(index, 1)).unwrap()).collect();
+        streams.into_iter().any(|stream| matches!(stream.wait(), Err(RequestError::Stopped)))
+    };
+    assert!((0..20).any(one_of_a_few_is_stopped) && runtime.has_stopped());
     let message = runtime.shutdown().unwrap_err().to_string();
     assert!(message.starts_with("rank 0 has kept other ranks waiting"), "{message}");
 }

@@ -11,8 +11,8 @@ use rankwise::{DType, Token};
 use safetensors::SafeTensors;
 use serde_json::Value;
 
-use crate::harness::{SMOLLM2, answer, generate, parse_lines, rankwise, tiny};
-use crate::support;
+use crate::harness::{SMOLLM2, answer, generate, parse_lines, rankwise};
+use crate::support::{self, tiny};
 
 /// Shorter than most of the prompts.
 pub const CHUNKED: &str = "--max-num-batched-tokens 32";

@@ -9,8 +9,8 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{copy_of, generate, parse_lines, patch, ranks_of, run, signal, tiny};
-use crate::support;
+use crate::harness::{generate, parse_lines, ranks_of, run, signal};
+use crate::support::{self, copy_of, patch, tiny};
 
 const OPTIONS: &str = "--seed 1 --top-p 0.92 --max-num-seqs 2 --threads 1 --ignore-eos";
 /// Enough for a job to be running still when a test on a loaded machine gets to signal it.

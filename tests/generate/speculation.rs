@@ -10,7 +10,8 @@ use rankwise::text::{Chat, Grammar};
 use serde_json::json;
 
 use crate::cache::{assert_same, config, load, together, with_adapter};
-use crate::harness::{SMOLLM2, copy_of, patch, tiny};
+use crate::harness::SMOLLM2;
+use crate::support::{copy_of, patch, tiny};
 
 fn model(name: impl AsRef<Path>) -> DraftSource {
     DraftSource::Model(name.as_ref().to_str().unwrap().into())

@@ -7,8 +7,8 @@ use rankwise_kernels::cuda::Device;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{copy_of, parse_lines, patch, rankwise};
-use crate::support;
+use crate::harness::{parse_lines, rankwise};
+use crate::support::{self, copy_of, patch};
 
 pub fn gpus() -> usize {
     Device::count().unwrap()

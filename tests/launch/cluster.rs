@@ -108,7 +108,7 @@ impl Cluster {
     pub fn launcher(&self, job: &Child) -> Pid {
         let started = Pid::from_raw(job.id() as i32);
         if *HAS_NAMESPACES {
-            self.processes(&[]).into_iter().find(|&pid| parent(pid) == started).unwrap()
+            self.processes(&[]).into_iter().find(|&pid| parent(pid) == Some(started)).unwrap()
         } else {
             started
         }
@@ -117,8 +117,7 @@ impl Cluster {
     /// The process that the agent has started as this rank, and that agent.
     pub fn rank_and_agent(&self, rank: usize) -> (Pid, Pid) {
         let all = self.processes(&[&format!("RANK={rank}")]);
-        let first = *all.iter().find(|&&pid| !all.contains(&parent(pid))).unwrap();
-        (first, parent(first))
+        all.iter().filter_map(|&pid| Some((pid, parent(pid)?))).find(|(_, parent)| !all.contains(parent)).unwrap()
     }
 
     pub fn wait_until_nothing_runs(&self) {
@@ -126,9 +125,11 @@ impl Cluster {
     }
 }
 
-pub fn parent(pid: Pid) -> Pid {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    Pid::from_raw(status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok()).unwrap_or(0))
+/// `None` for a process that has ended.
+pub fn parent(pid: Pid) -> Option<Pid> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())?;
+    (parent > 0).then(|| Pid::from_raw(parent))
 }
 
 impl Drop for Cluster {

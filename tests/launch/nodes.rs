@@ -115,7 +115,7 @@ fn no_daemon_survives_the_death_of_either_agent_process_or_the_launcher() {
     for generation in 0..3 {
         let job = start_daemons(&cluster, "");
         let agent = cluster.rank_and_agent(1).1;
-        kill([agent, parent(agent), cluster.launcher(&job)][generation], Signal::SIGKILL).unwrap();
+        kill([agent, parent(agent).unwrap(), cluster.launcher(&job)][generation], Signal::SIGKILL).unwrap();
         let job = ended(&cluster, job);
         assert!(generation == 2 || job.stderr.starts_with("error: the node agent on node2 died"), "{job:?}");
     }

@@ -6,7 +6,7 @@ use std::process::Command;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, Server, TEXT, command, copy_of, model, with};
+use crate::harness::{CHAT, Server, TEXT, command, model, with};
 use crate::support;
 
 /// A fixture's requests, each with the reference's answer.
@@ -65,7 +65,7 @@ fn the_model_and_its_adapter_answer_as_transformers_and_peft_do() {
 #[test]
 fn images_in_data_urls_are_answered_as_transformers_does() {
     let vision = support::fixtures().join("vision");
-    let server = Server::start_on(copy_of(&vision.join("model")), "--dtype f32");
+    let server = Server::start_on(crate::support::copy_of_folder(&vision.join("model")), "--dtype f32");
     let (mut request, expected) = cases(server.model.path()).remove(3);
     let parts = request["messages"][0]["content"].as_array_mut().unwrap();
     for url in parts.iter_mut().filter_map(|part| part.pointer_mut("/image_url/url")) {

@@ -12,28 +12,11 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support;
+pub use crate::support::with_long_context as model;
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const TEXT: &str = "/v1/completions";
 const PATIENCE: Duration = Duration::from_secs(60);
-
-pub fn copy_of(folder: &Path) -> TempDir {
-    let copy = TempDir::new().unwrap();
-    for file in std::fs::read_dir(folder).unwrap().map(Result::unwrap) {
-        std::fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
-    }
-    copy
-}
-
-/// A copy of a tiny model whose context is long enough for an answer to outlast any test.
-pub fn model(name: &str) -> TempDir {
-    let copy = copy_of(&support::fixtures().join("models").join(name));
-    let path = copy.path().join("config.json");
-    let mut config: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
-    config["max_position_embeddings"] = json!(1 << 17);
-    std::fs::write(path, config.to_string()).unwrap();
-    copy
-}
 
 /// A request that goes on until it is cancelled.
 pub fn endless(stream: bool) -> Value {

@@ -27,8 +27,10 @@ fn health_fails_while_a_rank_is_stopped() {
     let server = Server::start("-n 2 --stall-timeout 0.2");
     let (_client, rank) = (server.post(TEXT, &endless(true)), server.ranks()[1]);
     signal(rank, Signal::SIGSTOP);
-    eventually("health fails", || server.ask("GET /health").status != 200);
-    assert_eq!(server.ask("GET /health").error(), (503, "stalled".into()));
+    eventually("health fails", || {
+        let reply = server.ask("GET /health");
+        reply.status != 200 && reply.error() == (503, "stalled".into())
+    });
     signal(rank, Signal::SIGCONT);
     eventually("health returns", || server.ask("GET /health").status == 200);
 }

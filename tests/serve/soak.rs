@@ -80,6 +80,7 @@ fn every_client_that_stays_is_answered_once_and_nothing_is_left_open() {
     let plain = Server::start("--no-context-cache");
     let expected: Vec<_> = (0..KINDS).map(|kind| outcome(plain.post(TEXT, &body(kind)), false).unwrap()).collect();
     assert_eq!(expected[9].len(), 24);
+    drop(plain);
 
     // The cache is too small for the sequences that may run at once.
     let mut server = Server::start("--max-num-seqs 8 --max-model-len 96 --kv-cache-tokens 224 --drain-timeout 600");
