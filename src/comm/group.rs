@@ -108,9 +108,7 @@ impl Group {
     fn guarded<R>(&self, call: Call, turn: u64, waiter: Waiter, run: impl FnOnce(&mut Wait) -> Result<R>) -> Result<R> {
         let health = &*self.world.health;
         health.check()?;
-        if waiter == Waiter::Own {
-            health.note_progress();
-        }
+        waiter.note_progress(health);
         run(&mut Wait { health, context: self.context, turn, call: call.numbered(turn), pace: self.world.pace, waiter })
             .map_err(|e| health.fail(e))
     }

@@ -215,9 +215,7 @@ impl HostComm {
     fn send_bytes(&self, call: Call, message: Cow<'_, [u8]>, to: usize) -> Result<()> {
         match &self.outbox {
             Some(outbox) => {
-                if self.waiter == Waiter::Own {
-                    self.progress();
-                }
+                self.waiter.note_progress(&self.group.world.health);
                 outbox.post(call, message.into_owned(), to)
             }
             None => {

@@ -60,7 +60,7 @@ impl Drop for Outbox {
         for (courier, &peer) in lock(&self.couriers).drain(..).zip(&self.group.members) {
             let Some(Courier { messages, thread }) = courier else { continue };
             drop(messages);
-            let _listed = (self.owner == Waiter::Own).then(|| self.group.world.health.list(Waiting::for_rank(peer)));
+            let _listed = self.owner.list(&self.group.world.health, Waiting::for_rank(peer));
             let _ = thread.join();
         }
     }

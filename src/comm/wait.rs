@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::call::{Call, Op};
 use super::error::{CommError, Result};
-use super::health::{Health, Reason, VERDICT, Waiting};
+use super::health::{Health, Listed, Reason, VERDICT, Waiting};
 
 /// Spinning ends about when it has cost as much as a futex wake.
 const SPIN: Duration = Duration::from_micros(20);
@@ -29,6 +29,20 @@ pub(super) enum Waiter {
     Own,
     /// One that only carries messages, and so says nothing of whether the rank has stalled.
     Aside,
+}
+
+impl Waiter {
+    #[inline]
+    pub fn note_progress(self, health: &Health) {
+        if self == Self::Own {
+            health.note_progress();
+        }
+    }
+
+    /// Lists a wait of the rank's own for probes to follow.
+    pub fn list(self, health: &Health, waiting: Waiting) -> Option<Listed<'_>> {
+        (self == Self::Own).then(|| health.list(waiting))
+    }
 }
 
 /// Something that another rank will bring about.
@@ -81,9 +95,7 @@ impl<'a> Wait<'a> {
     #[inline]
     pub fn for_peer(&self, peer: usize, event: &mut impl Event) -> Result<()> {
         // Each chunk of a long message is progress, also for a rank that never has to sleep for one.
-        if self.waiter == Waiter::Own {
-            self.health.note_progress();
-        }
+        self.waiter.note_progress(self.health);
         if event.poll()? { Ok(()) } else { self.until(peer, event) }
     }
 
@@ -101,7 +113,7 @@ impl<'a> Wait<'a> {
     fn sleep_until(&self, peer: usize, event: &mut dyn Event) -> Result<()> {
         let health = self.health;
         let waiting = Waiting { peer, context: self.context, turn: self.turn, call: self.call };
-        let _listed = (self.waiter == Waiter::Own).then(|| health.list(waiting));
+        let _listed = self.waiter.list(health, waiting);
         let reason = if self.waiter == Waiter::Own { Reason::Wait } else { Reason::AsideWait };
         let probe_every = health.probe_every();
         let (mut waited, mut next_probe, mut left_at) = (Duration::ZERO, probe_every, None);
