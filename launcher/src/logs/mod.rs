@@ -111,13 +111,19 @@ impl LogFolder {
         RankLog::open(path.clone(), &fields).map_err(|source| Error::Logs { path, source })
     }
 
-    /// Lists this job in the default folder, if there is one, and removes the oldest jobs from it.
+    /// Lists this job in the default folder, if there is one.
     pub fn register(&self) {
         let Ok(jobs) = jobs_path() else { return };
         if !self.path.ends_with(&self.job_id) {
             let link = |target| std::os::unix::fs::symlink(target, jobs.join(&self.job_id));
             let _ = create_private(&jobs).and_then(|()| std::path::absolute(&self.path)).and_then(link);
         }
+    }
+}
+
+/// Removes the oldest jobs from the default folder.
+pub fn prune_old_jobs() {
+    if let Ok(jobs) = jobs_path() {
         prune(&jobs, KEPT_JOBS);
     }
 }

@@ -48,6 +48,7 @@ impl OwnLog {
         let _ = log.note(&format!("started with pid {}", Pid::this()));
         if local_rank == 0 {
             folder.register();
+            super::prune_old_jobs();
         }
         let logs = folder.path().to_owned();
         let mut own = Self::lock();

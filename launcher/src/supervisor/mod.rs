@@ -171,12 +171,15 @@ impl Supervisor<'_> {
             pumps.push(move || output.pump(events));
         }
         if self.restarts == 0 {
-            let sender = self.sender.clone();
-            process::start_thread(move || Signals::forward(&sender))?;
             // Before any output is passed on, so that whoever sees some can find the job.
             self.folder.register();
         }
         pumps.into_iter().try_for_each(process::start_thread)?;
+        if self.restarts == 0 {
+            let sender = self.sender.clone();
+            process::start_thread(move || Signals::forward(&sender))?;
+            crate::logs::prune_old_jobs();
+        }
         Ok(all_orders)
     }
 }
