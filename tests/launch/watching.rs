@@ -51,7 +51,7 @@ fn a_job_is_not_restarted_without_its_input_or_after_an_interrupt() {
 fn a_timeout_logs_where_each_rank_is_and_ends_the_job() {
     let sandbox = Sandbox::new();
     // The limit must come after the answer, which a loaded machine is slow to give.
-    let log = ["3", "15", "45"].into_iter().find_map(|limit| {
+    let answered = ["3", "15", "60"].into_iter().any(|limit| {
         let mut command = sandbox.rankwise(&[]);
         command.args(generate_args()).args(["-n", "2", "--input", "-", "--timeout", limit, "--max-restarts", "1"]);
         let mut job = command.stdin(Stdio::piped()).spawn().unwrap();
@@ -60,11 +60,14 @@ fn a_timeout_logs_where_each_rank_is_and_ends_the_job() {
         let job = finish(job);
         let report = format!("error: the job has run past its --timeout of {limit}s");
         assert!(job.status == Some(124) && job.stderr.contains(&report), "{job:?}");
-        let log = logs(&sandbox, &["--rank", "1"]).join("\n");
-        let is_idle = log.contains("entered broadcast from root 0") && log.contains("awaits rank 0");
-        (job.stdout.contains("token_ids") && is_idle && log.contains("::follow\n")).then_some(log)
+        job.stdout.contains("token_ids")
     });
-    let log = log.unwrap_or_else(|| panic!("{:#?}", logs(&sandbox, &["--rank", "1"])));
+    assert!(answered);
+    let log = logs(&sandbox, &["--rank", "1"]).join("\n");
+    assert!(
+        log.contains("entered broadcast from root 0") && log.contains("awaits rank 0") && log.contains("::follow\n"),
+        "{log}"
+    );
     assert!(log.contains("status: rank 1") && !log.contains("step 0") && !log.contains("attempt=1"), "{log}");
 }
 

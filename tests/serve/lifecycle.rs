@@ -27,10 +27,12 @@ fn health_fails_while_a_rank_is_stopped() {
     let server = Server::start("-n 2 --stall-timeout 0.2");
     let (_client, rank) = (server.post(TEXT, &endless(true)), server.ranks()[1]);
     signal(rank, Signal::SIGSTOP);
+    let mut failure = None;
     eventually("health fails", || {
-        let reply = server.ask("GET /health");
-        reply.status != 200 && reply.error() == (503, "stalled".into())
+        failure = Some(server.ask("GET /health")).filter(|reply| reply.status != 200);
+        failure.is_some()
     });
+    assert_eq!(failure.unwrap().error(), (503, "stalled".into()));
     signal(rank, Signal::SIGCONT);
     eventually("health returns", || server.ask("GET /health").status == 200);
 }
