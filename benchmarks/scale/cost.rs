@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{UsageWho, getrusage};
 
-pub const RANKWISE: &str = env!("CARGO_BIN_EXE_rankwise");
+use crate::support::process_status;
 
 pub struct Cost {
     time: Duration,
     /// The most that one process had resident.
-    peak_kib: u64,
+    peak_kib: i64,
 }
 
 impl Cost {
@@ -22,14 +22,12 @@ impl Cost {
         let output = command.stdout(Stdio::null()).output()?;
         let (time, said) = (started.elapsed(), String::from_utf8_lossy(&output.stderr));
         ensure!(output.status.code() == Some(status), "{said}{command:?} ended with {}", output.status);
-        Ok(Self { time, peak_kib: getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() as u64 })
+        Ok(Self { time, peak_kib: getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() })
     }
 
     /// For a process that still runs.
     pub fn of_process(pid: u32, started: Instant) -> Result<Self> {
-        let (time, status) = (started.elapsed(), std::fs::read_to_string(format!("/proc/{pid}/status"))?);
-        let peak = status.split_whitespace().skip_while(|word| *word != "VmHWM:").nth(1);
-        Ok(Self { time, peak_kib: peak.context("the process has ended")?.parse()? })
+        Ok(Self { time: started.elapsed(), peak_kib: process_status(pid, "VmHWM").context("the process has ended")? })
     }
 }
 

@@ -14,9 +14,9 @@ use futures_util::future::try_join_all;
 use rankwise::runtime::{DeviceKind, LlmInferenceRuntime, Prompt, Request, ResponseStream, RuntimeConfig};
 use serde_json::json;
 
-use crate::cost::{Cost, RANKWISE};
+use crate::cost::Cost;
 use crate::loads::{Load, Task};
-use crate::support::with_long_context;
+use crate::support::{binary, with_long_context};
 
 const TINY: &str = "mistral-window";
 const REAL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -85,8 +85,9 @@ async fn post_all(load: Load, port: u16, server: u32) -> Result<Cost> {
                 body["stream"] = json!(true);
             }
             let request = client.post(&url).header("content-type", "application/json").body(body.to_string());
-            let reply = request.send().await?.text().await?;
-            ensure!(!reply.contains(r#"{"error""#), "the server answered {reply}");
+            let response = request.send().await?;
+            let (status, reply) = (response.status(), response.text().await?);
+            ensure!(status == 200 && !reply.contains(r#"{"error""#), "the server answered {status}: {reply}");
         }
         Ok(())
     };
@@ -96,7 +97,7 @@ async fn post_all(load: Load, port: u16, server: u32) -> Result<Cost> {
 }
 
 fn command(name: &str, load: &Load, work: &Path) -> Result<Command> {
-    let mut command = Command::new(RANKWISE);
+    let mut command = Command::new(binary());
     command.args([name, "--device", "cpu", "--threads", "1", "--model", &model(load, work)?]);
     command.args(load.max_num_seqs.map(|seqs| format!("--max-num-seqs={seqs}")));
     command.args(load.cache_tokens.map(|tokens| format!("--context-cache-tokens={tokens}")));

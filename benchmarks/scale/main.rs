@@ -14,7 +14,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
-use crate::cost::{Cost, RANKWISE};
+use crate::cost::Cost;
+use crate::support::binary;
 
 /// What each rank prints, which its two log files still hold.
 const RANK_MEGABYTES: usize = 25;
@@ -64,13 +65,13 @@ fn read_hostfile(hosts: usize, work: &Path) -> Result<Cost> {
     let path = work.join("hosts");
     std::fs::write(&path, String::from_iter((0..hosts).map(|host| format!("gpu{host}.example slots=8\n"))))?;
     Cost::of_command(
-        Command::new(RANKWISE).args(["launch", "--dry-run", "--hostfile"]).arg(path).args(["--", "true"]),
+        Command::new(binary()).args(["launch", "--dry-run", "--hostfile"]).arg(path).args(["--", "true"]),
         0,
     )
 }
 
 fn write_logs(megabytes: usize, work: &Path) -> Result<Cost> {
-    let (mut command, lines) = (Command::new(RANKWISE), RANK_MEGABYTES * 1_000_000 / 250);
+    let (mut command, lines) = (Command::new(binary()), RANK_MEGABYTES * 1_000_000 / 250);
     command.args(["launch", "-n", &(megabytes / RANK_MEGABYTES).to_string(), "--log-dir"]).arg(work.join("logs"));
     Cost::of_command(command.args(["--", "seq", "--format", "step %0244.0f", &lines.to_string()]), 0)
 }
@@ -78,7 +79,7 @@ fn write_logs(megabytes: usize, work: &Path) -> Result<Cost> {
 /// The peak is the larger of the writer's and the reader's.
 fn read_logs(megabytes: usize, work: &Path) -> Result<Cost> {
     write_logs(megabytes, work)?;
-    Cost::of_command(Command::new(RANKWISE).arg("logs").arg(work.join("logs")), 0)
+    Cost::of_command(Command::new(binary()).arg("logs").arg(work.join("logs")), 0)
 }
 
 /// Each run has a process of its own, since a peak of memory never falls.

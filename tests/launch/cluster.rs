@@ -127,9 +127,7 @@ impl Cluster {
 
 /// `None` for a process that has ended.
 pub fn parent(pid: Pid) -> Option<Pid> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())?;
-    (parent > 0).then(|| Pid::from_raw(parent))
+    support::process_status(pid, "PPid").filter(|&parent| parent > 0).map(|parent| Pid::from_raw(parent as i32))
 }
 
 impl Drop for Cluster {

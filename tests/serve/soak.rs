@@ -5,6 +5,7 @@ use rand::prelude::*;
 use serde_json::{Value, json};
 
 use crate::harness::{Reply, Server, TEXT, signal, with};
+use crate::support::process_status;
 
 const ROUNDS: u64 = 10;
 const CLIENTS: u64 = 20;
@@ -70,11 +71,6 @@ fn be_a_client(server: &Server, seed: u64, expected: &[Vec<Value>]) -> usize {
     answered
 }
 
-fn resident_kib(server: &Server) -> i64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
-    status.split_whitespace().skip_while(|word| *word != "RssAnon:").nth(1).unwrap().parse().unwrap()
-}
-
 #[test]
 fn every_client_that_stays_is_answered_once_and_nothing_is_left_open() {
     let plain = Server::start("--no-context-cache");
@@ -91,7 +87,7 @@ fn every_client_that_stays_is_answered_once_and_nothing_is_left_open() {
             let start = |client| scope.spawn(move || be_a_client(server, round * CLIENTS + client, expected));
             Vec::from_iter((0..CLIENTS).map(start)).into_iter().map(|client| client.join().unwrap()).sum::<usize>()
         });
-        sizes.push(resident_kib(server));
+        sizes.push(process_status(server.process.id(), "RssAnon").unwrap());
     }
     // Only the requests of sessions can be cancelled, and they are 3 in 10 of the 8,500 whose clients stay.
     assert!(answered > 5500, "{answered}");

@@ -50,3 +50,9 @@ pub fn patch(path: PathBuf, fields: Value) {
     json.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     std::fs::write(path, json.to_string()).unwrap();
 }
+
+/// A number from a process's `/proc` status, such as `PPid`, or `None` if the process has ended. Sizes are in KiB.
+pub fn process_status(pid: impl std::fmt::Display, field: &str) -> Option<i64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
+}
