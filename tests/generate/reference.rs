@@ -220,5 +220,5 @@ fn ranks_joined_by_nccl_stay_near_float32() {
     command.args(["-c", outer]).arg(support::binary()).args(generate_on("cuda", "").get_args());
     command.env("SCRIPT", script).env("LOGS", logs.path().join("logs")).env("REQUESTS", logs.path().join("requests"));
     assert_near(&mut command, &tiny("qwen3-default"), "f16", 1);
-    assert!(std::fs::read_to_string(logs.path().join("logs/rank-1.log")).unwrap().contains("with NCCL"));
+    assert!(std::fs::read_to_string(logs.path().join("logs/rank-1.log")).unwrap().contains("through NCCL"));
 }

@@ -3,12 +3,14 @@
 
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::comm::HostComm;
 
 /// How often a watcher looks for a failure.
 pub(super) const WATCH_PERIOD: Duration = Duration::from_millis(100);
+/// A dying process closes its links before it has released its GPU, and only then does the group see it die.
+const DYING_TIME: Duration = Duration::from_secs(2);
 
 /// Dropping it ends the watch, and waits for the thread.
 pub(super) struct Watcher(Option<(Sender<()>, JoinHandle<()>)>);
@@ -26,7 +28,10 @@ impl Watcher {
             while is_open() && comm.check().is_ok() {
                 if let Some(fault) = fault() {
                     // If a peer's death is the cause, the group names it first.
-                    std::thread::sleep(WATCH_PERIOD);
+                    let found = Instant::now();
+                    while comm.check().is_ok() && found.elapsed() < DYING_TIME {
+                        std::thread::sleep(WATCH_PERIOD);
+                    }
                     comm.abort(fault);
                 }
             }
