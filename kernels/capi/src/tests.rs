@@ -97,6 +97,8 @@ fn a_handle_selects_and_leaves_the_callers_context() {
     let mut other = null_mut();
     // SAFETY: the device came from the driver, and null asks for the default parameters.
     unsafe { sys::cuCtxCreate_v4(&mut other, null_mut(), 0, result::device::get(0).unwrap()) }.result().unwrap();
+    // SAFETY: the new context was pushed. Left there, it would keep the thread from ever having none.
+    unsafe { sys::cuCtxPopCurrent_v2(&mut other) }.result().unwrap();
 
     for context in [None, Some(other)] {
         stream.device().bind().unwrap();

@@ -69,7 +69,8 @@ DEVICE Window<u64> guess_window(Shared& block, const Reader& reader, u32 k) {
     Window<u64> window = {first, join(__reduce_max_sync(ALL_LANES, of_warp.y), reader.length), 0, 0};
     do window.narrow_by(block, entry, rank);
     while (window.through() > rank + rank / 8);
-    // In a long row, too many scores beat the whole sample for one bin, unless they tie with it.
-    const bool wider = reader.length > 1 << 19 && key_in(first) != key_in(window.last);
-    return {first - (wider ? join(OCTAVE << SPARE_BITS, 0) : 0), window.last, 0, 0};
+    // In a long row, too many scores beat the whole sample for one bin. The closer its best are, the less far the
+    // others are likely to be, and the more bins are needed to divide their ties.
+    const u32 spread = min(prefix_of(window.last) - prefix_of(first), OCTAVE / 8 << SPARE_BITS);
+    return {first - (reader.length > 1 << 19 ? join(8 * spread, 0) : 0), window.last, 0, 0};
 }
