@@ -29,6 +29,8 @@ pub fn model() -> TempDir {
 #[derive(Clone, Copy, Debug)]
 pub enum Ranks {
     Processes(&'static str),
+    /// Processes that NCCL takes even if they share a GPU.
+    Hosts(&'static str),
     Threads(&'static str),
 }
 
@@ -48,13 +50,13 @@ impl Job {
         let (folder, n_ranks, mut command) = (model(), tensor * stages * replicas, rankwise());
         let [input, output, logs] = ["input", "output", "logs"].map(|name| folder.path().join(name));
         std::fs::write(&input, requests.iter().map(|request| format!("{request}\n")).collect::<String>()).unwrap();
-        if matches!(ranks, Ranks::Processes("nccl")) && gpus() < n_ranks {
+        if matches!(ranks, Ranks::Hosts(_)) && gpus() < n_ranks {
             // NCCL takes ranks on one GPU only if it thinks that they are on different hosts.
             command.args(["launch", "-n", &n_ranks.to_string(), "--log-dir"]).arg(&logs);
             command.args(["--", "sh", "-c", "NCCL_HOSTID=$RANK NCCL_SOCKET_IFNAME=lo exec \"$@\"", "sh"]);
             command.arg(support::binary());
         }
-        let (Ranks::Processes(route) | Ranks::Threads(route)) = ranks;
+        let (Ranks::Processes(route) | Ranks::Hosts(route) | Ranks::Threads(route)) = ranks;
         let comm = if matches!(ranks, Ranks::Threads(_)) { "thread" } else { "auto" };
         let options = format!(
             "generate --device cuda --random-weights --max-num-seqs 8 --max-num-batched-tokens {step_tokens} \

@@ -60,7 +60,7 @@ fn assert_agree(ranks: Ranks, way: &str) {
 #[test]
 #[ignore = "needs a GPU"]
 fn processes_over_nccl_agree_with_one_rank() {
-    assert_agree(Ranks::Processes("nccl"), "NCCL");
+    assert_agree(Ranks::Hosts("nccl"), "NCCL");
 }
 
 #[test]
@@ -81,14 +81,19 @@ fn processes_through_the_host_agree_with_one_rank() {
     assert_agree(Ranks::Processes("host"), "the host");
 }
 
-/// Four ranks pass up to 248 of these rows at once. More go to NCCL, or in pieces if the ranks share a GPU.
+/// Four ranks pass up to 248 of these rows at once. More go to NCCL, or in pieces where that is not to be had.
 #[test]
 #[ignore = "needs a GPU"]
 fn a_prompt_too_long_for_one_exchange_agrees_with_one_rank() {
-    let request = [json!({"prompt": Vec::from_iter(0..260), "max_tokens": 1, "temperature": 0, "logprobs": 0})];
-    let [got, want] = [4, 1].map(|ranks| {
-        let (results, _) = answers(Job::with_steps_of(320, Ranks::Processes("peer"), [ranks, 1, 1], &request));
-        results[0]["logprobs"][0]["logprob"].as_f64().unwrap()
-    });
-    assert!((got - want).abs() < ROUNDING, "{got} for {want}");
+    let request = [json!({"prompt": Vec::from_iter(0..260), "max_tokens": 2, "temperature": 0, "logprobs": 0})];
+    let answer = |ranks, tensor| {
+        let (results, said) = answers(Job::with_steps_of(320, ranks, [tensor, 1, 1], &request));
+        ([0, 1].map(|at| results[0]["logprobs"][at]["logprob"].as_f64().unwrap()), said)
+    };
+    let (want, _) = answer(Ranks::Processes("auto"), 1);
+    for ranks in [Ranks::Processes("peer"), Ranks::Hosts("peer")] {
+        let (got, said) = answer(ranks, 4);
+        assert!(got.iter().zip(want).all(|(got, want)| (got - want).abs() < ROUNDING), "{got:?} for {want:?}");
+        assert!(matches!(ranks, Ranks::Processes(_)) || said.contains("NCCL"), "{said}");
+    }
 }

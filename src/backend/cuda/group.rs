@@ -17,17 +17,15 @@ use crate::comm::HostComm;
 
 const ROUTE_VARIABLE: &str = "RANKWISE_DEVICE_COLLECTIVES";
 
-/// Whether ranks on their own GPUs try peer memory unasked. That path has yet to run on a GPU.
-const AUTO_TRIES_PEERS: bool = false;
-
 /// A way between the GPUs of a tensor group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Route {
-    /// NCCL, or the host if ranks share a GPU.
+    /// As [`Peer`](Self::Peer) if every rank has a GPU of its own, and otherwise as where that cannot run.
     Auto,
     /// NCCL.
     Nccl,
-    /// Our own kernels over peer memory, with NCCL for long messages. Where they cannot run, as [`Auto`](Self::Auto).
+    /// Our own kernels over peer memory, with NCCL for long messages. Where they cannot run, NCCL, or the host if
+    /// ranks share a GPU.
     Peer,
     /// Copies through the host.
     Host,
@@ -138,7 +136,7 @@ impl Connection {
         let nccl = || Nccl::join(comm, stream, Duty::Collectives, messages.most_rows * messages.hidden, callers);
 
         let have_own_gpus = HashSet::<_>::from_iter(job.iter().map(|it| it.gpu)).len() == job.len();
-        if route == Route::Peer || (route == Route::Auto && AUTO_TRIES_PEERS && have_own_gpus) {
+        if route == Route::Peer || (route == Route::Auto && have_own_gpus) {
             match Peers::join(comm, stream, messages, &places, job)? {
                 Ok(mut peers) => {
                     if takes_nccl && !comm.all_gather(&has_nccl())?.contains(&false) {
