@@ -90,6 +90,12 @@ DEVICE u32 cluster_address(const void* mine, u32 rank) {
     return theirs;
 }
 
+// Stores at an address of the cluster, and counts the bytes on the barrier `done` there.
+DEVICE void send_async(u32 to, uint4 data, u32 done) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+                 ::"r"(to), "r"(data.x), "r"(data.y), "r"(data.z), "r"(data.w), "r"(done) : "memory");
+}
+
 // A barrier in shared memory whose phase ends when its arrivals, and the bytes that they announced, are all in.
 struct Barrier {
     u64 state;
@@ -106,11 +112,16 @@ struct Barrier {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
     }
 
-    // Waits for the end of the phase with this parity. On a new barrier, parity 1 has just ended.
-    DEVICE void wait(u32 parity) {
+    // Waits for the end of the phase with this parity. On a new barrier, parity 1 has just ended. What other blocks
+    // have SENT needs the wider scope.
+    template <bool SENT = false> DEVICE void wait(u32 parity) {
+#define TRY_WAIT(SCOPE) \
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity" SCOPE ".shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" \
+                 : "=r"(done) : "r"(shared_address(this)), "r"(parity) : "memory")
         for (u32 done = 0; !done;)
-            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                         : "=r"(done) : "r"(shared_address(this)), "r"(parity) : "memory");
+            if constexpr (SENT) TRY_WAIT(".acquire.cluster");
+            else TRY_WAIT("");
+#undef TRY_WAIT
     }
 };
 

@@ -76,16 +76,19 @@ fn product(input: &[f32], weights: &[f32], bias: &[f32]) -> Vec<f32> {
 #[test]
 #[ignore = "needs a GPU"]
 fn products_and_norms_match_the_reference() {
-    const WIDE: usize = 400;
-    for (dtype, hidden, inner, has_bias) in
-        [(DType::Bf16, 72, 40, false), (DType::Bf16, 200, 5000, true), (DType::F16, 1096, 712, false)]
-    {
+    for (dtype, hidden, inner, wide, has_bias) in [
+        (DType::Bf16, 72, 40, 400, false),
+        (DType::Bf16, 72, 136, 30_000, false),
+        (DType::Bf16, 200, 5000, 400, true),
+        (DType::F16, 1096, 712, 400, false),
+        (DType::Bf16, 6408, 136, 48, true),
+    ] {
         let mut b = Bench::new(dtype);
         let spec = Specialization::new(dtype, hidden, 64).unwrap();
-        let mut products = Products::new(b.stream.device(), spec).unwrap();
+        let mut products = Products::new(&b.stream, spec).unwrap();
         let rows = RowKernels::new(b.stream.device(), spec).unwrap();
         let [(down, down_bias, down_matrix), (up, up_bias, up_matrix)] =
-            [(hidden, inner), (WIDE, hidden)].map(|(rows, columns)| {
+            [(hidden, inner), (wide, hidden)].map(|(rows, columns)| {
                 let (weights, bias) = (b.values(rows * columns, 0.1), b.values(rows, 1.0));
                 let uploaded = has_bias.then(|| (b.upload(&bias), b.upload(&b.bits(&bias))));
                 let bias = if has_bias { bias } else { vec![0.0; rows] };
@@ -101,7 +104,9 @@ fn products_and_norms_match_the_reference() {
             (16, true),
             (17, true),
             (37, false),
+            (64, true),
             (100, true),
+            (128, true),
             (200, false),
             (600, false),
             (9000, false),
@@ -116,8 +121,8 @@ fn products_and_norms_match_the_reference() {
                 (b.values(tokens * inner, 1.0), b.values(tokens * hidden, 1.0), b.values(hidden, 2.0));
             let (x_buffer, residual, weight_buffer) = (b.upload(&b.bits(&x)), b.upload(&start), b.upload(&weight));
             let (middle, values, scratch) =
-                (b.poisoned(tokens * hidden), b.poisoned(tokens * WIDE), b.poisoned(tokens * WIDE));
-            let (gated, sums) = (b.poisoned(tokens * WIDE / 2), b.poisoned(tokens * WIDE));
+                (b.poisoned(tokens * hidden), b.poisoned(tokens * wide), b.poisoned(tokens * wide));
+            let (gated, sums) = (b.poisoned(tokens * wide / 2), b.poisoned(tokens * wide));
             // SAFETY: every array has the documented size, and is read back before it is dropped.
             unsafe {
                 let fold = folds.then_some(FoldedNorm { weight: weight_buffer.ptr(), normed: middle.ptr() });

@@ -16,9 +16,20 @@ DEVICE float2 widen(u32 pair) { return make_float2(T{u16(pair)}.to_f32(), T{u16(
 DEVICE T narrow(f32 value) { return T{u16(T::pair(value, 0.f))}; }
 DEVICE uint2 narrow(float4 v) { return make_uint2(T::pair(v.x, v.y), T::pair(v.z, v.w)); }
 
+// A value that is the same across the warp, in a form that lets the compiler know.
+DEVICE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 // Starts copying 16 bytes to shared memory, or writing zeros if `wanted` is false.
 DEVICE void copy_async(u32 to, const void* from, bool wanted) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+}
+
+// The same for what is read once, which is to be the first to leave the L2 cache.
+DEVICE void stream_async(u32 to, const void* from, bool wanted) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+                 ::"r"(to), "l"(from), "r"(wanted ? 16 : 0), "l"(policy) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

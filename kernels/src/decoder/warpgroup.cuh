@@ -4,10 +4,8 @@
 template <int MOST> struct Ring {
     Barrier full[MOST], empty[MOST];
 
-    // One thread calls, and a barrier follows.
-    DEVICE void init(int stages, u32 draining_warps) {
-        for (int stage = 0; stage < stages; stage++) full[stage].init(1), empty[stage].init(draining_warps);
-    }
+    // One thread calls for each stage, and a barrier follows.
+    DEVICE void init_stage(u32 stage, u32 draining_warps) { full[stage].init(1), empty[stage].init(draining_warps); }
 };
 
 struct Turn {
@@ -27,8 +25,14 @@ DEVICE void copy_bulk(u32 to, const void* from, u32 bytes, Barrier& done) {
 // A barrier among some of a block's warps. Barrier 0 is that of __syncthreads.
 DEVICE void sync_named(u32 barrier, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
-// The thread's warpgroup, in a form that the compiler knows to be the same across a warp.
-DEVICE u32 warpgroup() { return __shfl_sync(ALL_LANES, threadIdx.x / 128, 0); }
+DEVICE u32 warpgroup() { return uniform(threadIdx.x / 128); }
+
+// True in one lane, and in a way that lets the compiler know. The whole warp calls.
+DEVICE bool is_elected() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
 
 // Describes an operand in shared memory by the bytes between its 8 x 8 tiles along the two directions.
 DEVICE u64 operand(u32 address, u32 along_sum, u32 across) {
@@ -51,16 +55,18 @@ template <int PENDING, int N> DEVICE void await_products(f32 (&c)[N][4]) {
 #define REGISTERS_64 REGISTERS_32 \
     ", " "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
     ", " "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define REGISTERS_128 REGISTERS_64 \
+#define REGISTERS_112 REGISTERS_64 \
     ", " "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
     ", " "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
-    ", " "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+    ", " "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define REGISTERS_128 REGISTERS_112 \
     ", " "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 1), SUMS_4(i + 2), SUMS_4(i + 3)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 4)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 8)
-#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 16)
+#define SUMS_112(i) SUMS_64(i), SUMS_32(i + 16), SUMS_16(i + 24)
+#define SUMS_128(i) SUMS_112(i), SUMS_16(i + 28)
 #define WGMMA(N, SUMS, KEEP) \
     "{ .reg .pred keep; setp.ne.u32 keep, " KEEP ", 0; " \
     "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." T_NAME "." T_NAME " {" REGISTERS_##SUMS "}, "
@@ -74,6 +80,7 @@ template <int PENDING, int N> DEVICE void await_products(f32 (&c)[N][4]) {
 FROM_SHARED(32, 16, "%16", "%17, %18")
 FROM_SHARED(64, 32, "%32", "%33, %34")
 FROM_SHARED(128, 64, "%64", "%65, %66")
+FROM_SHARED(224, 112, "%112", "%113, %114")
 FROM_SHARED(256, 128, "%128", "%129, %130")
 
 // Here a is in registers, and b has its other index contiguous if TRANSPOSED.

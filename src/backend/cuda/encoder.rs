@@ -53,7 +53,7 @@ impl Encoder {
             features: Buffer::uninitialized(device, 0)?,
             feature_shape: [0; 3],
             kernels: PatchKernels::new(device, spec)?,
-            products: Products::new(device, spec)?,
+            products: Products::new(stream, spec)?,
             attention: TileAttention::new(stream, spec, &geometry.query_groups, [limits.max_seqs, limits.max_len])?,
         })
     }

@@ -97,7 +97,7 @@ impl Pass {
             normed: Buffer::zeroed(stream, tokens * geometry.hidden)?,
             live: Live::NONE,
             rows: RowKernels::new(stream.device(), spec)?,
-            products: Products::new(stream.device(), spec)?,
+            products: Products::new(stream, spec)?,
             attention,
             trees: None,
             adapters: None,

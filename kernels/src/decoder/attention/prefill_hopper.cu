@@ -14,7 +14,7 @@ KERNEL __launch_bounds__(128 * (GROUPS + 1), 1) prefill(const __grid_constant__ 
     let_next_kernel_start();
     const Prefill job(p);
     if (job.is_skipped()) return;
-    if (threadIdx.x == 0) ring.init(RING_STAGES, 4 * GROUPS);
+    if (threadIdx.x < RING_STAGES) ring.init_stage(threadIdx.x, 4 * GROUPS);
     const u32 first = p.first_visible(job.tile.first_position) / KEYS * KEYS, group = warpgroup();
     const auto keys_in = [&](Turn turn) { return shared_address(buffers) + turn.stage * 4 * HALF_PAGE_BYTES; };
     __syncthreads();

@@ -23,13 +23,14 @@ struct Adapted {
     const Factors* factors;    // [adapters]
     const T* weights;
     const T* input;            // [tokens][columns]
-    const f32* input_squares;  // [tokens][square_parts] if the input still lacks its norm's scale, or null
+    const f32* input_squares;  // [tokens][4 SQUARE_QUADS] if the input still lacks its norm's scale, or null
     f32* reduced;              // [tile][split][16][width]: the splits' sums add up to input x down
     const T* product;          // [tokens][rows], for VALUES and GATED
     void* output;
     f32 input_epsilon;
-    u32 square_parts, adapters, rows, columns, splits, width, parts, part_ends[MOST_PARTS];
+    u32 adapters, rows, columns, splits, width, parts, part_ends[MOST_PARTS];
     Output kind;
+    Order order;  // of `reduce`
 
     DEVICE Factors of(const AdapterTile& tile) const { return tile.adapter < adapters ? factors[tile.adapter] : Factors{}; }
     DEVICE f32* sums(u32 tile, u32 split, u32 token) const { return reduced + (u64(tile * splits + split) * 16 + token) * width; }
@@ -43,7 +44,7 @@ template <class Value, class From> DEVICE Value load_if(bool wanted, const From*
 KERNEL __launch_bounds__(THREADS) reduce(const __grid_constant__ Adapted p) {
     constexpr int STEPS = SPLIT_COLUMNS / WARPS / 32;
     __shared__ f32 by_warp[WARPS][16][16];
-    let_next_kernel_start();
+    announce_start(p.order);
     const AdapterTile& tile = p.tiles[blockIdx.z];
     const Factors factors = p.of(tile);
     if (16 * blockIdx.y >= p.parts * factors.rank) return wait_for_inputs();
@@ -65,15 +66,12 @@ KERNEL __launch_bounds__(THREADS) reduce(const __grid_constant__ Adapted p) {
     };
     fetch_weights(blockIdx.x * SPLIT_COLUMNS);
 
-    wait_for_inputs();
+    await_input(p.order);
     f32 squares = 0.f, sums[2][4] = {};
     for (u32 start = blockIdx.x * SPLIT_COLUMNS; start < p.columns; start += p.splits * SPLIT_COLUMNS) {
 #pragma unroll
         for (int half = 0; half < 2; half++) fetch(inputs[half], p.input, rows[half], start);
-        if (p.input_squares && finished != NONE && start == blockIdx.x * SPLIT_COLUMNS) {
-#pragma unroll 16
-            for (u32 part = threadIdx.x % 16; part < p.square_parts; part += 16) squares += p.input_squares[finished * p.square_parts + part];
-        }
+        if (p.input_squares && finished != NONE && start == blockIdx.x * SPLIT_COLUMNS) squares = load_squares<16>(p.input_squares, finished);
 #pragma unroll
         for (int step = 0; step < STEPS; step++)
 #pragma unroll
@@ -91,8 +89,10 @@ KERNEL __launch_bounds__(THREADS) reduce(const __grid_constant__ Adapted p) {
     f32 sum = 0.f;
 #pragma unroll
     for (int other = 0; other < WARPS; other++) sum += by_warp[other][threadIdx.x / 16][threadIdx.x % 16];
-    if (p.input_squares) sum *= rsqrtf(warp_sum<16>(squares) / HIDDEN + p.input_epsilon);
+    if (p.input_squares) sum *= norm_scale<16>(squares, p.input_epsilon);
     if (finished != NONE) p.sums(blockIdx.z, blockIdx.x, threadIdx.x / 16)[16 * blockIdx.y + threadIdx.x % 16] = sum;
+    // One block is enough to keep the kernel from ending before the one that it follows.
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_inputs();
 }
 
 // Eight consecutive results of one token: columns 2j and 2j + 1 are in the accumulator `sums[j]`, from `at`.
@@ -141,13 +141,21 @@ KERNEL __launch_bounds__(THREADS) expand(const __grid_constant__ Adapted p) {
         const u32 row = first + lane / 8 * 16 + 2 * j + lane / 4 % 2;
         return row >= p.rows ? NONE : p.kind == GATED ? row / 8 % 2 * (p.rows / 2) + row / 16 * 8 + row % 8 : row;
     };
+    // Those rows, and four bits for the part of each.
+    u32 up_rows[8], up_parts = 0;
+#pragma unroll
+    for (int j = 0; j < 8; j++) {
+        up_rows[j] = up_row(j);
+#pragma unroll
+        for (int part = 0; part < MOST_PARTS; part++) up_parts += u32(up_rows[j] >= p.part_ends[part]) << 4 * j;
+    }
     uint2 up[8];
     const auto fetch_up = [&](u32 start) {
 #pragma unroll
         for (int j = 0; j < 8; j++)
-            up[j] = load_if<uint2>(start < rank && up_row(j) != NONE, p.weights + factors.up + u64(up_row(j)) * rank + start + lane % 4 * 4);
+            up[j] = load_if<uint2>(up_rows[j] != NONE, p.weights + factors.up + u64(up_rows[j]) * rank + start + lane % 4 * 4);
     };
-    fetch_up(0);
+    if (rank > 0) fetch_up(0);
     const u32 rows[2] = {tile.rows[lane / 4], tile.rows[lane / 4 + 8]}, own = first + lane % 4 * 16;
     const bool stages = tile.rows[threadIdx.x / 16] != NONE;
 
@@ -162,7 +170,7 @@ KERNEL __launch_bounds__(THREADS) expand(const __grid_constant__ Adapted p) {
         const u32 quads = min(CHUNK, rank - start) / 4;
         for (u32 i = threadIdx.x % 16; i < p.parts * quads; i += 16) {
             float4 sum = {};
-#pragma unroll 8
+#pragma unroll 16
             for (u32 split = 0; split < (stages ? p.splits : 0); split++) {
                 const float4 add = reinterpret_cast<const float4*>(p.sums(blockIdx.y, split, threadIdx.x / 16) + i / quads * rank + start)[i % quads];
                 sum = {sum.x + add.x, sum.y + add.y, sum.z + add.z, sum.w + add.w};
@@ -172,16 +180,16 @@ KERNEL __launch_bounds__(THREADS) expand(const __grid_constant__ Adapted p) {
         __syncthreads();
         for (u32 step = 0; step < quads; step += 4) {
             // A row takes part only in the product of its own part.
-            for (u32 part = 0, part_start = 0; part < p.parts; part_start = p.part_ends[part++]) {
+            for (u32 part = 0; part < p.parts; part++) {
                 const uint2 low = reinterpret_cast<const uint2*>(reduced[part][lane / 4])[step + lane % 4];
                 const uint2 high = reinterpret_cast<const uint2*>(reduced[part][lane / 4 + 8])[step + lane % 4];
 #pragma unroll
                 for (int j = 0; j < 8; j++) {
-                    const uint2 w = up_row(j) >= part_start && up_row(j) < p.part_ends[part] ? up[j] : uint2{};
+                    const uint2 w = (up_parts >> 4 * j & 15) == part ? up[j] : uint2{};
                     multiply_add(sums[j], {low.x, high.x, low.y, high.y}, w.x, w.y);
                 }
             }
-            fetch_up(start + 4 * step + 16);
+            if (start + 4 * step + 16 < rank) fetch_up(start + 4 * step + 16);
         }
         __syncthreads();
     }

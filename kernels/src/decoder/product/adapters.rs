@@ -1,11 +1,12 @@
 //! Launches products whose rows each get the low-rank deltas of their own adapter.
 //!
-//! The product itself runs as it does without adapters, and two more kernels add the deltas.
+//! The product itself runs as it does without adapters, and two more kernels add the deltas. The first of those runs
+//! beside the product, where that is one of our own.
 
 use bytemuck::{Pod, Zeroable};
 
 use super::deltas::{Deltas, Factors, MOST_PARTS, RANK_STEP};
-use super::{FINISH, Input, Matrix, Output, OutputKind, Products};
+use super::{FINISH, Input, Matrix, Order, Output, OutputKind, Products};
 use crate::cuda::{Buffer, Device, DevicePtr, Kernel, Launch, Module, Result, Source, Stream};
 use crate::decoder::{NONE, Specialization, TILES};
 
@@ -79,7 +80,6 @@ struct Parameters {
     product: DevicePtr<u16>,
     output: DevicePtr<u8>,
     input_epsilon: f32,
-    square_parts: u32,
     adapters: u32,
     rows: u32,
     columns: u32,
@@ -88,6 +88,7 @@ struct Parameters {
     parts: u32,
     part_ends: [u32; MOST_PARTS],
     kind: OutputKind,
+    order: Order,
 }
 
 /// Runs adapted products on one stream at a time.
@@ -126,15 +127,8 @@ impl AdapterKernels {
         }
         let splits = matrix.columns.div_ceil(SPLIT_COLUMNS).min((FILLING_BLOCKS / tiles.count).max(1));
         assert!(tiles.count * splits * TILE_TOKENS * deltas.width() <= self.reduced.len());
-        let plain = products.parameters(matrix, input, output);
-        // Sums take the deltas first, so that the product can fold the norm in. Values take them last.
-        let (before, product, after) = match output {
-            Output::Values(product) | Output::Gated { scratch: product, .. } => {
-                (Some(Output::Values(product)), product, None)
-            }
-            Output::Sums { sums, fold, .. } => (None, DevicePtr::NULL, Some(Output::Sums { sums, add: true, fold })),
-        };
-        let parameters = Parameters {
+        let plain = products.parameters(matrix, input, output, Order::Alone);
+        let parameters = |product, order| Parameters {
             tiles: tiles.first,
             factors: deltas.factors.ptr(),
             weights: deltas.weights.ptr(),
@@ -144,7 +138,6 @@ impl AdapterKernels {
             product,
             output: plain.output,
             input_epsilon: plain.input_epsilon,
-            square_parts: matrix.columns.div_ceil(Products::rows_per_square(input.tokens)) as u32,
             adapters: deltas.adapters() as u32,
             rows: plain.rows,
             columns: plain.columns,
@@ -153,15 +146,28 @@ impl AdapterKernels {
             parts: deltas.parts as u32,
             part_ends: deltas.part_ends,
             kind: plain.kind,
+            order,
         };
         let reduce = Launch::new([splits, deltas.width() / RANK_STEP, tiles.count], THREADS).dependent(true);
         let expand = Launch::new([matrix.rows().div_ceil(EXPANDED_ROWS), tiles.count, 1], THREADS).dependent(true);
         // SAFETY: the struct mirrors the kernels', and the caller vouches for the arrays.
-        unsafe {
-            self.reduce.launch(stream, reduce, parameters)?;
-            before.map_or(Ok(()), |output| products.run(stream, matrix, input, output))?;
-            self.expand.launch(stream, expand, parameters)?;
-            after.map_or(Ok(()), |output| products.run(stream, matrix, input, output))
+        let add_deltas = |product, order| unsafe {
+            self.reduce.launch(stream, reduce, parameters(product, order))?;
+            self.expand.launch(stream, expand, parameters(product, order))
+        };
+        let beside = if input.tokens <= products.fused_tokens() { Order::Follows } else { Order::Alone };
+        // SAFETY: the caller vouches for the arrays.
+        let mut multiply = |output, order| unsafe { products.run_in_order(stream, matrix, input, output, order) };
+        // Sums take the deltas first, so that the product can fold the norm in. Values take them last.
+        match output {
+            Output::Sums { sums, fold, .. } => {
+                add_deltas(DevicePtr::NULL, Order::Leads)?;
+                multiply(Output::Sums { sums, add: true, fold }, Order::Follows)
+            }
+            Output::Values(product) | Output::Gated { scratch: product, .. } => {
+                multiply(Output::Values(product), Order::Leads)?;
+                add_deltas(product, beside)
+            }
         }
     }
 }

@@ -22,10 +22,10 @@ DEVICE void load_box(u32 to, const TensorMap& array, u32 column, u32 row, Barrie
 }
 
 // A warpgroup starts sums (+)= a bᵀ, for 64 rows of box a and 8 N rows of box b.
-template <int N> DEVICE void multiply_boxes(f32 (&sums)[N][4], u32 a, u32 b, bool keep) {
+template <u32 COLUMNS = BOX_COLUMNS, int N> DEVICE void multiply_boxes(f32 (&sums)[N][4], u32 a, u32 b, bool keep) {
     const auto swizzled = [](u32 address) { return operand(address, 16, 8 * ROW_BYTES) | 1ull << 62; };
     begin_products();
 #pragma unroll
-    for (int step = 0; step < BOX_COLUMNS / 16; step++) start_product(sums, swizzled(a) + 2 * step, swizzled(b) + 2 * step, keep || step > 0);
+    for (int step = 0; step < COLUMNS / 16; step++) start_product(sums, swizzled(a) + 2 * step, swizzled(b) + 2 * step, keep || step > 0);
     commit_products();
 }

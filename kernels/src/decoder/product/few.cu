@@ -21,40 +21,42 @@ template <int MOST = 7> DEVICE void await_all_but(int pending) {
 
 template <int TOKEN_TILES> DEVICE void few_token_product(const Product& p) {
     extern __shared__ __align__(128) u8 rings[];
-    let_next_kernel_start();
+    __shared__ f32 scales[8 * TOKEN_TILES];
+    announce_start(p.order);
 
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
     const int tokens = p.tokens, stages = p.stages, first_row = blockIdx.x * TILE_ROWS;
     const int stage_bytes = (TILE_ROWS + tokens) * LINE, ring_bytes = stages * stage_bytes;
     const u32 ring = shared_address(rings) + warp * ring_bytes;
     const int chunks = ((int(p.columns) + CHUNK - 1) / CHUNK + WARPS - 1 - warp) / WARPS;
 
     // Starts copying this warp's chunk of up to 4 x `quads` rows; a lane takes one piece of every fourth.
-    const auto fetch = [&](u32 to, const T* from, int rows, int quads, int chunk) {
+    const auto fetch = [&](auto copy, u32 to, const T* from, int rows, int quads, int chunk) {
         const u32 column = (chunk * WARPS + warp) * CHUNK + lane % 8 * 8;
         const bool inside = column < p.columns;
 #pragma unroll
         for (int quad = 0; quad < quads; quad++) {
             const int line = quad * 4 + lane / 8;
-            if (line < rows) copy_async(to + piece_offset(line, lane), from + (inside ? line * p.columns + column : 0), inside);
+            if (line < rows) copy(to + piece_offset(line, lane), from + (inside ? line * p.columns + column : 0), inside);
         }
     };
     const T* weights = p.weights + u64(first_row) * p.columns;
     const int rows = min(TILE_ROWS, int(p.rows) - first_row);
-    const auto fetch_weights = [&](int stage, int chunk) { fetch(ring + stage * stage_bytes, weights, rows, 4, chunk); };
+    const auto fetch_weights = [&](int stage, int chunk) { fetch(stream_async, ring + stage * stage_bytes, weights, rows, 4, chunk); };
     const auto fetch_input = [&](int stage, int chunk) {
-        fetch(ring + stage * stage_bytes + TILE_ROWS * LINE, p.input, tokens, 2 * TOKEN_TILES, chunk);
+        fetch(copy_async, ring + stage * stage_bytes + TILE_ROWS * LINE, p.input, tokens, 2 * TOKEN_TILES, chunk);
     };
 
     for (int stage = 0; stage < min(stages, chunks); stage++) fetch_weights(stage, stage);
-    const Finisher<1, TILE_ROWS> finisher(p, first_row);
+    const Finisher finisher(p, first_row);
 
-    wait_for_inputs();
+    await_input(p.order);
     for (int stage = 0; stage < min(stages, chunks); stage++) fetch_input(stage, stage);
     commit_copies();
-    // At the end, each thread finishes one row for one token.
-    const u32 token = threadIdx.x / TILE_ROWS;
-    const auto inputs = finisher.load(token);
+    // At the end, each of the first warps finishes a tile of tokens.
+    TileSums residual;
+    if (p.order != FOLLOWS) residual = finisher.residual(warp);
+    if (2 * warp < tokens) note_scale<16>(p, threadIdx.x / 16, scales);
     await_copies<0>();
 
     f32 sums[TOKEN_TILES][4] = {};
@@ -81,20 +83,19 @@ template <int TOKEN_TILES> DEVICE void few_token_product(const Product& p) {
         }
         commit_copies();
     }
+    if (p.order == FOLLOWS) wait_for_inputs(), residual = finisher.residual(warp);
 
-    // The warps leave their sums, [token][row], at the start of their rings.
+    // The warps leave their sums at the start of their rings.
+    const auto sums_of = [&](int warp, int tile) { return reinterpret_cast<TileSums*>(rings + warp * ring_bytes) + 32 * tile + lane; };
 #pragma unroll
-    for (int tile = 0; tile < TOKEN_TILES; tile++)
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            reinterpret_cast<f32*>(rings + warp * ring_bytes)[(tile * 8 + lane % 4 * 2 + i % 2) * TILE_ROWS + lane / 4 + i / 2 * 8] = sums[tile][i];
+    for (int tile = 0; tile < TOKEN_TILES; tile++) *sums_of(warp, tile) = tile_sums(sums[tile]);
     __syncthreads();
-    if (2 * warp >= tokens) return;
+    if (warp >= TOKEN_TILES) return;
 
-    f32 value = 0.f;
+    TileSums total = *sums_of(0, warp);
 #pragma unroll
-    for (int other = 0; other < WARPS; other++) value += reinterpret_cast<f32*>(rings + other * ring_bytes)[threadIdx.x];
-    finisher.store(token, {value}, inputs);
+    for (int other = 1; other < WARPS; other++) add_to(total, *sums_of(other, warp));
+    finisher.by_kind([&](auto kind) { finisher.store(kind, warp, total, scales + 8 * warp, residual); });
 }
 
 KERNEL __launch_bounds__(WARPS * 32, 4) few_8(const Product p) { few_token_product<1>(p); }

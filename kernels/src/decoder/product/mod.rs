@@ -3,6 +3,7 @@
 mod adapters;
 mod blas;
 mod deltas;
+mod division;
 mod hopper;
 
 pub(super) use self::adapters::source as adapter_source;
@@ -11,7 +12,7 @@ use self::blas::{Blas, BlasShape};
 pub use self::deltas::{Deltas, LowRank};
 use self::hopper::HopperProducts;
 use super::{Specialization, TILES, WARPGROUP, has_warpgroups};
-use crate::cuda::{Buffer, Device, DeviceLimits, DevicePtr, Kernel, Launch, Module, Result, Source, Stream, Target};
+use crate::cuda::{Buffer, DeviceLimits, DevicePtr, Kernel, Launch, Module, Result, Source, Stream, Target};
 
 /// A gated matrix alternates this many gate rows with as many up rows.
 pub const GATE_GROUP: usize = 8;
@@ -24,6 +25,8 @@ const MOST_STAGES: usize = 8;
 /// The most tokens that the fused kernel of every GPU takes, and that Hopper's does.
 const FEW_TOKENS: usize = 16;
 const HOPPER_TOKENS: usize = 128;
+/// The rows that share a sum of squares in a [`FoldedNorm`].
+const SQUARED_ROWS: usize = 16;
 
 const FINISH: &str = include_str!("finish.cuh");
 
@@ -109,6 +112,22 @@ enum OutputKind {
     AddedSums,
 }
 
+impl OutputKind {
+    /// Whether the product ends a branch. Its matrix has few rows, so it matters where their blocks run.
+    fn is_sums(self) -> bool {
+        matches!(self, Self::Sums | Self::AddedSums)
+    }
+}
+
+/// How two kernels that read the same input run side by side: see `finish.cuh`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+enum Order {
+    Alone,
+    Leads,
+    Follows,
+}
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Parameters {
@@ -126,6 +145,7 @@ struct Parameters {
     columns: u32,
     stages: u32,
     kind: OutputKind,
+    order: Order,
 }
 
 #[derive(Clone, Copy)]
@@ -142,6 +162,8 @@ pub struct Products {
     up_to_16: Kernel,
     gate: Kernel,
     hopper: Option<HopperProducts>,
+    /// The most tokens that go to the first two.
+    few_tokens: usize,
     squares: Buffer<f32>,
     blas: Blas,
     limits: DeviceLimits,
@@ -149,17 +171,20 @@ pub struct Products {
 
 impl Products {
     /// Compiles and loads the kernels, and starts cuBLASLt.
-    pub fn new(device: &Device, spec: Specialization) -> Result<Self> {
-        let limits = device.limits().clone();
+    pub fn new(stream: &Stream, spec: Specialization) -> Result<Self> {
+        let (device, limits) = (stream.device(), stream.device().limits().clone());
         let module = Module::load(device, &source(spec, limits.target))?;
+        let hopper =
+            has_warpgroups(limits.target).then(|| HopperProducts::new(&module, limits.multiprocessors)).transpose()?;
+        let blocks = spec.hidden.div_ceil(TILE_ROWS);
         Ok(Self {
             up_to_8: module.kernel("few_8")?.favour_shared()?,
             up_to_16: module.kernel("few_16")?.favour_shared()?,
             gate: module.kernel("gate")?,
-            hopper: has_warpgroups(limits.target)
-                .then(|| HopperProducts::new(&module, limits.multiprocessors))
-                .transpose()?,
-            squares: Buffer::uninitialized(device, HOPPER_TOKENS * spec.hidden.div_ceil(TILE_ROWS))?,
+            // Where blocks share a multiprocessor, the input of 16 tokens takes half of their rings.
+            few_tokens: if hopper.is_some() && blocks > limits.multiprocessors { FEW_TOKENS / 2 } else { FEW_TOKENS },
+            hopper,
+            squares: Buffer::zeroed(stream, HOPPER_TOKENS * spec.hidden.div_ceil(SQUARED_ROWS).next_multiple_of(4))?,
             blas: Blas::new(device, spec.dtype)?,
             limits,
         })
@@ -175,16 +200,30 @@ impl Products {
     /// # Safety
     /// The arrays must have the documented sizes, and live with the matrix until the product has run.
     pub unsafe fn run(&mut self, stream: &Stream, matrix: &Matrix, input: Input, output: Output) -> Result<()> {
+        // SAFETY: the caller vouches for the arrays.
+        unsafe { self.run_in_order(stream, matrix, input, output, Order::Alone) }
+    }
+
+    /// Past the [fused](Self::fused_tokens) tokens, the product always runs alone.
+    unsafe fn run_in_order(
+        &mut self,
+        stream: &Stream,
+        matrix: &Matrix,
+        input: Input,
+        output: Output,
+        order: Order,
+    ) -> Result<()> {
         if input.tokens == 0 {
             return Ok(());
         }
         let fuses = input.tokens <= self.fused_tokens();
         assert!(fuses || (input.folded_epsilon.is_none() && !matches!(output, Output::Sums { fold: Some(_), .. })));
+        let product = self.parameters(matrix, input, output, order);
         // SAFETY: the caller vouches for the arrays.
         unsafe {
             match (&self.hopper, output) {
-                _ if input.tokens <= FEW_TOKENS => self.run_few(stream, self.parameters(matrix, input, output)),
-                (Some(hopper), _) if fuses => hopper.split(stream, self.parameters(matrix, input, output)),
+                _ if input.tokens <= self.few_tokens => self.run_few(stream, product),
+                (Some(hopper), _) if fuses => hopper.split(stream, product),
                 (Some(hopper), Output::Gated { values, .. }) if hopper.suits_gated(matrix, input.tokens) => {
                     hopper.gated(stream, matrix, input, values)
                 }
@@ -209,12 +248,7 @@ impl Products {
         unsafe { self.run_in_library(stream, matrix, input, Output::Values(values), true) }
     }
 
-    /// The rows of a matrix that share a sum of squares, when a product of `tokens` starts a [`FoldedNorm`].
-    fn rows_per_square(tokens: usize) -> usize {
-        if tokens <= FEW_TOKENS { TILE_ROWS } else { hopper::BOX_ROWS }
-    }
-
-    fn parameters(&self, matrix: &Matrix, input: Input, output: Output) -> Parameters {
+    fn parameters(&self, matrix: &Matrix, input: Input, output: Output, order: Order) -> Parameters {
         let (kind, output, fold) = match output {
             Output::Values(values) => (OutputKind::Values, values.cast(), None),
             Output::Gated { values, .. } => (OutputKind::Gated, values.cast(), None),
@@ -236,13 +270,14 @@ impl Products {
             columns: matrix.columns as u32,
             stages: 0,
             kind,
+            order,
         }
     }
 
     unsafe fn run_few(&self, stream: &Stream, product: Parameters) -> Result<()> {
         let blocks = (product.rows as usize).div_ceil(TILE_ROWS);
         let stage_bytes = WARPS * (TILE_ROWS + product.tokens as usize) * CHUNK_COLUMNS * 2;
-        let stages = (self.ring_bytes(blocks) / stage_bytes)
+        let stages = (self.ring_bytes(blocks, &product) / stage_bytes)
             .min((product.columns as usize).div_ceil(WARPS * CHUNK_COLUMNS))
             .clamp(1, MOST_STAGES);
         let parameters = Parameters { stages: stages as u32, ..product };
@@ -253,9 +288,11 @@ impl Products {
     }
 
     /// The shared memory that a block may fill with weights. It leaves room for the next kernel's blocks to start.
-    fn ring_bytes(&self, blocks: usize) -> usize {
+    fn ring_bytes(&self, blocks: usize, product: &Parameters) -> usize {
         let kib = match blocks.div_ceil(self.limits.multiprocessors) {
             1 => 140,
+            // On Hopper this leaves no room for a third block, which spreads them evenly.
+            2 if self.hopper.is_some() && product.kind.is_sums() && product.order == Order::Alone => 104,
             2 => 72,
             _ => 54,
         };

@@ -97,11 +97,7 @@ struct Mailbox : Barrier {
                      : "memory");
     }
 
-    DEVICE void send(u32 rank, void* place, uint4 data) {
-        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
-                     ::"r"(cluster_address(place, rank)), "r"(data.x), "r"(data.y), "r"(data.z), "r"(data.w),
-                     "r"(cluster_address(this, rank)) : "memory");
-    }
+    DEVICE void send(u32 rank, void* place, uint4 data) { send_async(cluster_address(place, rank), data, cluster_address(this, rank)); }
 
     DEVICE void send(u32 rank, void* place, u64 data) {
         asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
