@@ -1,4 +1,4 @@
-//! Drafts, grammars and stages on a GPU, against transformers and the CPU in float32.
+//! Cache hits, drafts, grammars and stages on a GPU, against transformers and the CPU in float32.
 
 use serde_json::{Value, json};
 
@@ -28,6 +28,17 @@ fn drafts_stay_near_float32() {
             );
         }
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cache_hits_stay_near_float32() {
+    let (model, in_turn) = (tiny("qwen3-default"), || generate_on("cuda", "--max-num-seqs 1"));
+    let cases = cases(&model);
+    assert_near_on(&mut in_turn(), &model, &cases, "f16", 3);
+    let (longest, _) = cases.last().unwrap();
+    let results = answer(in_turn().arg("--model").arg(&model), &[longest.clone(), longest.clone()]).results();
+    assert_eq!(results[1]["cached_tokens"], 192, "three pages of {}", results[1]);
 }
 
 #[test]
