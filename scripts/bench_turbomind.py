@@ -3,6 +3,8 @@
 import argparse
 import asyncio
 import itertools
+import logging
+import os
 import random
 import statistics
 import time
@@ -39,6 +41,9 @@ class Peer:
     """The engine. Its imports count towards `ready`, so they happen here."""
 
     def __init__(self, checkpoint: str) -> None:
+        # Otherwise it logs several lines for each request, which slows it.
+        os.environ["TM_LOG_LEVEL"] = "ERROR"
+        logging.disable(logging.INFO)
         from lmdeploy import messages, turbomind
 
         config = messages.TurbomindEngineConfig(dtype="bfloat16", max_batch_size=MAX_SEQUENCES, session_len=32768)
