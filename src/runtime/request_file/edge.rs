@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use crate::runtime::Request;
 
@@ -71,7 +71,9 @@ impl EdgeFile {
         }
         let thinks = take(&mut body, "enable_thinking")?.unwrap_or(false);
         if take(&mut body, "apply_chat_template")?.unwrap_or(true) {
-            body.entry("chat_template_kwargs").or_insert(json!({"enable_thinking": thinks}));
+            let mut kwargs: Map<_, _> = take(&mut body, "chat_template_kwargs")?.unwrap_or_default();
+            kwargs.entry("enable_thinking").or_insert(thinks.into());
+            body.insert("chat_template_kwargs".into(), kwargs.into());
         } else {
             body.remove("add_generation_prompt");
             let messages: Vec<_> = take(&mut body, "messages")?.ok_or("a request needs `messages`")?;

@@ -2,6 +2,7 @@
 //!
 //! JSON Lines stream. A file whose JSON spans lines, such as an array, is read whole.
 
+use std::collections::VecDeque;
 use std::io::{self, BufRead, ErrorKind, Read};
 use std::ops::Range;
 
@@ -34,6 +35,8 @@ impl Entry<'_> {
 }
 
 pub(super) struct Entries<R> {
+    /// What has been looked at before its turn, and then the rest.
+    ahead: VecDeque<u8>,
     reader: R,
     /// The last line, or the file from its first line that isn't blank.
     bytes: Vec<u8>,
@@ -47,14 +50,22 @@ pub(super) struct Entries<R> {
 
 impl<R: BufRead> Entries<R> {
     pub(super) fn new(reader: R) -> Self {
-        Self { reader, bytes: Vec::new(), lines: 0, has_begun: false, document: None, edge: None }
+        Self {
+            ahead: VecDeque::new(),
+            reader,
+            bytes: Vec::new(),
+            lines: 0,
+            has_begun: false,
+            document: None,
+            edge: None,
+        }
     }
 
     pub(super) fn next(&mut self) -> io::Result<Option<Entry<'_>>> {
         if self.document.is_none() && !self.read_line()? {
             return Ok(None);
         }
-        if !std::mem::replace(&mut self.has_begun, true) && opens_document(without_mark(&self.bytes))? {
+        if !std::mem::replace(&mut self.has_begun, true) && self.opens_document()? {
             // An error leaves nothing more to read.
             self.document = Some(Vec::new().into_iter());
             self.document = Some(self.read_document()?.into_iter());
@@ -64,7 +75,7 @@ impl<R: BufRead> Entries<R> {
         }
         let is_too_long = self.bytes.len() == MOST_LINE_BYTES && !self.bytes.ends_with(b"\n");
         if is_too_long {
-            self.reader.skip_until(b'\n')?;
+            (&mut self.ahead).chain(&mut self.reader).skip_until(b'\n')?;
         }
         Ok(Some(Entry { line: self.lines, text: (!is_too_long).then(|| without_mark(&self.bytes).trim_ascii_end()) }))
     }
@@ -73,7 +84,8 @@ impl<R: BufRead> Entries<R> {
     fn read_line(&mut self) -> io::Result<bool> {
         loop {
             self.bytes.clear();
-            if (&mut self.reader).take(MOST_LINE_BYTES as u64).read_until(b'\n', &mut self.bytes)? == 0 {
+            let rest = (&mut self.ahead).chain(&mut self.reader);
+            if rest.take(MOST_LINE_BYTES as u64).read_until(b'\n', &mut self.bytes)? == 0 {
                 return Ok(false);
             }
             self.lines += 1;
@@ -83,11 +95,46 @@ impl<R: BufRead> Entries<R> {
         }
     }
 
+    /// Whether the file, whose first line has been read, is anything but JSON Lines. A first line that is merely bad
+    /// costs only itself.
+    fn opens_document(&mut self) -> io::Result<bool> {
+        let line = without_mark(&self.bytes).trim_ascii();
+        if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [b'{' | b'[', 0, ..] | [0, b'{' | b'[', ..] = line {
+            return Err(invalid("it is in UTF-16; save it as UTF-8"));
+        }
+        Ok(match serde_json::from_slice::<&RawValue>(line) {
+            _ if line.starts_with(b"[") => true,
+            Ok(value) => !matches!(EdgeFile::read(value), Ok(None)),
+            Err(error) if !error.is_eof() => false,
+            Err(_) if String::from_utf8_lossy(line).contains(r#""requests""#) => true,
+            Err(_) => matches!(line.last(), Some(b'{' | b'[' | b',')) && !self.has_objects_ahead()?,
+        })
+    }
+
+    /// Whether the next two lines that aren't blank, or as many as there are, each hold a whole object. Inside an
+    /// open value they could not.
+    fn has_objects_ahead(&mut self) -> io::Result<bool> {
+        let (mut rest, mut objects) = ((&mut self.reader).take(2 * MOST_LINE_BYTES as u64), 0);
+        while objects < 2 {
+            let mut line = Vec::new();
+            if rest.read_until(b'\n', &mut line)? == 0 {
+                break;
+            }
+            self.ahead.extend(&line);
+            match line.trim_ascii() {
+                [] => {}
+                line if serde_json::from_slice::<Map<String, Value>>(line).is_ok() => objects += 1,
+                _ => return Ok(false),
+            }
+        }
+        Ok(objects > 0)
+    }
+
     fn read_document(&mut self) -> io::Result<Vec<(usize, Range<usize>)>> {
         // With its blank lines back in front, the parser's messages have the file's line numbers.
         let mark = self.bytes.len() - without_mark(&self.bytes).len();
         self.bytes.splice(..mark, std::iter::repeat_n(b'\n', self.lines - 1));
-        (&mut self.reader).take(MOST_DOCUMENT_BYTES as u64).read_to_end(&mut self.bytes)?;
+        (&mut self.ahead).chain(&mut self.reader).take(MOST_DOCUMENT_BYTES as u64).read_to_end(&mut self.bytes)?;
         if self.bytes.len() > MOST_DOCUMENT_BYTES {
             let most = MOST_DOCUMENT_BYTES >> 20;
             return Err(invalid(format!("it is one piece of JSON of over {most} MiB; write one request per line")));
@@ -122,22 +169,6 @@ impl<R: BufRead> Entries<R> {
         };
         Ok(requests.into_iter().map(place).collect())
     }
-}
-
-/// Whether a file that starts with `line` is anything but JSON Lines. A first line that is merely bad costs only itself.
-fn opens_document(line: &[u8]) -> io::Result<bool> {
-    let line = line.trim_ascii();
-    if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [b'{' | b'[', 0, ..] | [0, b'{' | b'[', ..] = line {
-        return Err(invalid("it is in UTF-16; save it as UTF-8"));
-    }
-    Ok(match serde_json::from_slice::<&RawValue>(line) {
-        _ if line.starts_with(b"[") => true,
-        Ok(value) => !matches!(EdgeFile::read(value), Ok(None)),
-        Err(error) => {
-            let goes_on = matches!(line.last(), Some(b'{' | b'[' | b','));
-            error.is_eof() && (goes_on || String::from_utf8_lossy(line).contains(r#""requests""#))
-        }
-    })
 }
 
 fn without_mark(line: &[u8]) -> &[u8] {

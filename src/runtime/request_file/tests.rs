@@ -37,6 +37,26 @@ fn a_bad_line_costs_only_itself() {
 }
 
 #[test]
+fn a_torn_first_line_is_told_from_a_request_that_spans_lines() {
+    let found =
+        |file: &str| Vec::from_iter(read(file.as_bytes()).unwrap().iter().map(|it| (it.line, it.request.is_ok())));
+    for torn in [r#"{"prompt": "a","#, r#"{"messages": ["#] {
+        assert_eq!(found(&format!("{torn}\n{{\"prompt\":\"b\"}}")), [(1, false), (2, true)]);
+        let good = "\n{\"prompt\":\"b\"}\r\n".repeat(3);
+        assert_eq!(found(&format!("{torn}\n{good}")), [(1, false), (3, true), (5, true), (7, true)]);
+    }
+    assert_eq!(found("{\"messages\": [\n{\"role\":\"user\",\"content\":\"a\"}\n]}"), [(1, true)]);
+}
+
+#[test]
+fn a_files_enable_thinking_joins_a_requests_own_template_arguments() {
+    let request = json!({"messages": [{"role": "user", "content": "a"}], "chat_template_kwargs": {"tone": 1}});
+    let file = json!({"enable_thinking": true, "requests": [request]});
+    let Prompt::Chat(chat) = requests(&file.to_string()).remove(0).prompt else { panic!("not a chat") };
+    assert_eq!(json!(chat.template_kwargs), json!({"tone": 1, "enable_thinking": true}));
+}
+
+#[test]
 fn a_file_of_the_wrong_kind_is_refused_once_with_the_cure() {
     for (file, named) in [
         (&b"\xff\xfe{\0}\0\n\0"[..], "UTF-16"),
