@@ -17,16 +17,22 @@ mod step;
 mod weights;
 
 pub use error::{BackendError, Result};
-pub use geometry::{Geometry, Limits, Role, Rope};
+pub use geometry::Limits;
+#[doc(hidden)]
+pub use geometry::{Geometry, Role, Rope};
+#[doc(hidden)]
 pub use group::Groups;
+#[doc(hidden)]
 pub use step::{
     Acceptance, Admission, Draft, Embedded, Feed, Input, MAX_DRAFTS, Observation, Outcome, PageGrant, Sample, Step,
 };
+#[doc(hidden)]
 pub use weights::{Activation, Attention, Delta, LinearWeights, Norm, Patches, WeightView};
 
 use crate::sampling::Mask;
 
 /// One rank's device. Calls marked *collective* are made by every rank of the tensor group, in the same order.
+#[doc(hidden)]
 pub trait Backend: Sized {
     /// A matrix with its bias and activation, on the device.
     type Linear;
@@ -67,6 +73,9 @@ pub trait Backend: Sized {
 
     /// Waits for the oldest step in flight, and returns its outcome.
     fn collect(&mut self) -> Result<Outcome>;
+
+    /// Lets go of the other ranks' memory, after the last step and before any rank frees its own.
+    fn disconnect(&mut self) {}
 
     /// Runs an encoder's `forward` on some tiles, and returns the rows that it projects last.
     fn encode(&mut self, patches: &Patches<'_>, forward: &Forward<'_, Self>) -> Result<Vec<f32>>;
@@ -110,4 +119,5 @@ pub trait Backend: Sized {
 }
 
 /// A model's forward pass: the same calls on the backend every time.
+#[doc(hidden)]
 pub type Forward<'a, B> = dyn Fn(&mut B) -> Result<()> + 'a;

@@ -75,6 +75,13 @@ fn threads_over_direct_pointers_agree_with_one_rank() {
     assert_agree(Ranks::Threads("peer"), "peer memory (direct pointers)");
 }
 
+/// Which route that is depends on the machine.
+#[test]
+#[ignore = "needs a GPU"]
+fn processes_by_the_default_route_agree_with_one_rank() {
+    assert_agree(Ranks::Processes("auto"), "");
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn processes_through_the_host_agree_with_one_rank() {

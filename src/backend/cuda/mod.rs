@@ -25,15 +25,19 @@ use rankwise_kernels::cuda::{Buffer, Device, Stream};
 use rankwise_kernels::decoder::PAGE_TOKENS;
 
 use self::adapters::AdapterSizes;
+#[doc(hidden)]
 pub use self::collectives::{DeviceCollectives, HostStaged, Terms};
 use self::encoder::Encoder;
 use self::graphs::Launches;
+#[doc(hidden)]
 pub use self::group::{Connection, Messages, Route};
 use self::memory::MemoryShare;
 pub use self::nccl::{configure_nccl, has_nccl};
 pub use self::resources::{CudaResources, CudaStream, NcclCommunicator, Ownership};
+#[doc(hidden)]
 pub use self::sampler::{DeviceSampler, SampleRow, SamplerPlan};
 use self::steps::Steps;
+#[doc(hidden)]
 pub use self::upload::CudaLinear;
 use self::upload::Uploader;
 use self::waiter::Waiter;
@@ -71,6 +75,7 @@ impl Engine {
 }
 
 /// One rank's GPU.
+#[doc(hidden)]
 pub struct CudaBackend {
     // Dropped first, since it can abort the kernels that freeing memory would wait for.
     all: HostComm,
@@ -203,6 +208,12 @@ impl Backend for CudaBackend {
 
     fn collect(&mut self) -> Result<Outcome> {
         self.engine.decoder()?.collect(&self.waiter)
+    }
+
+    fn disconnect(&mut self) {
+        if let Engine::Decoder(steps) = &mut self.engine {
+            steps.collectives.disconnect();
+        }
     }
 
     fn encode(&mut self, patches: &Patches<'_>, forward: &Forward<'_, Self>) -> Result<Vec<f32>> {
