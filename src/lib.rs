@@ -1,4 +1,6 @@
 //! Rankwise runs one language model across many processes, one per GPU.
+//!
+//! Start at [`runtime`]. What is hidden from these docs is public only for the benchmarks, and may change.
 
 pub mod backend;
 pub mod comm;
@@ -14,5 +16,7 @@ mod json;
 mod scheduler;
 mod sync;
 
-pub use ids::{Adapter, Page, RequestId, SessionId, Slot, Token};
+#[doc(hidden)]
+pub use ids::{Adapter, Page, Slot};
+pub use ids::{RequestId, SessionId, Token};
 pub use rankwise_kernels::DType;

@@ -19,12 +19,15 @@ mod weights;
 
 pub(crate) use adapters::Adapters;
 pub use config::{Architecture, ModelConfig};
+#[doc(hidden)]
 pub use decoder::Decoder;
 pub use error::ModelError;
 pub(crate) use fingerprint::{checkpoint_fingerprint, fingerprint};
 pub use generation::GenerationDefaults;
 pub use hub::HubError;
+#[doc(hidden)]
 pub use shard::Shard;
+#[doc(hidden)]
 pub use weights::Weights;
 
 #[cfg(test)]

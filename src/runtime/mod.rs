@@ -35,6 +35,7 @@ mod request_file;
 mod stream;
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
@@ -73,6 +74,7 @@ pub struct LlmInferenceRuntime {
     artifacts: Arc<ModelArtifacts>,
     images: Arc<ImageStore>,
     adapters: Vec<String>,
+    max_queued_requests: Option<NonZeroUsize>,
     /// Present in the process that owns rank 0.
     intake: Option<Intake>,
 }
@@ -89,7 +91,8 @@ impl LlmInferenceRuntime {
         config.drafting.iter().try_for_each(SpecDecodeDraftingConfig::check).map_err(RuntimeError::Config)?;
         let adapters: Vec<_> = config.lora.keys().cloned().collect();
         let (cache_bytes, pruner) = (config.context_cache.encoder_cache_bytes, config.visual_pruner.checked()?);
-        let when_full = if config.max_queued_requests.is_some() { WhenFull::Refuse } else { WhenFull::Wait };
+        let max_queued_requests = config.max_queued_requests;
+        let when_full = if max_queued_requests.is_some() { WhenFull::Refuse } else { WhenFull::Wait };
         let images = Arc::new(ImageStore::new(artifacts.clone(), cache_bytes, pruner, when_full));
         let starting = RuntimeCoordinator::start(&artifacts, config)?;
         // The tokenizer loads while the ranks do.
@@ -99,7 +102,7 @@ impl LlmInferenceRuntime {
         let intake = tokenizer
             .transpose()?
             .map(|tokenizer| Intake::new(artifacts.config(), tokenizer, adapters.clone(), images.clone(), max_len));
-        Ok(Self { coordinator, artifacts, images, adapters, intake })
+        Ok(Self { coordinator, artifacts, images, adapters, max_queued_requests, intake })
     }
 
     /// Whether this process runs that rank.
@@ -215,6 +218,10 @@ impl LlmInferenceRuntime {
     /// How the model is divided among the ranks.
     pub fn parallel_plan(&self) -> &ParallelPlan {
         self.coordinator.plan()
+    }
+
+    pub(crate) fn max_queued_requests(&self) -> Option<NonZeroUsize> {
+        self.max_queued_requests
     }
 
     /// Whether a second model makes drafts.

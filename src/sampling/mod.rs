@@ -11,9 +11,13 @@ mod state;
 mod validate;
 
 pub(crate) use constraint::Constraint;
+#[doc(hidden)]
 pub use host::HostSampler;
 pub(crate) use params::MAX_LOGPROBS;
-pub use params::{Logprobs, Sampled, SamplingParams, SequenceSampling, derive_seed};
+pub use params::{Logprobs, derive_seed};
+#[doc(hidden)]
+pub use params::{Sampled, SamplingParams, SequenceSampling};
+#[doc(hidden)]
 pub use pick::{Mask, Pick, Picking};
 pub(crate) use state::SlotState;
 pub use validate::SamplingError;

@@ -24,6 +24,11 @@ pub(super) async fn complete(api: Api, shared: Arc<Shared>, body: Body) -> Resul
         let (form, requests) = order::read(api, shared, fields)?;
         let mut generation = Generation::new(shared.clone(), form.streams);
         let choices = requests.len();
+        if let Some(most) = shared.loaded()?.max_queued_requests().filter(|most| choices > most.get()) {
+            let problem =
+                format!("the number of prompts times `n` must be at most {most}, the server's --max-queued-requests");
+            return Err(ApiError::invalid(problem));
+        }
         for (index, request) in requests.enumerate().take_while(|_| client.strong_count() > 0) {
             generation.submit(index, request)?;
         }

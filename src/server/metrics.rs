@@ -12,6 +12,7 @@ use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
 use super::state::Shared;
@@ -91,6 +92,10 @@ pub(super) async fn scrape(State(shared): State<Arc<Shared>>) -> impl IntoRespon
     let (mut registry, mut page) = (Registry::with_prefix("rankwise"), String::new());
     let snapshot = Snapshot(shared.meters.clone(), shared.runtime.get().map(|runtime| runtime.metrics()));
     registry.register_collector(Box::new(snapshot));
+    if let Some(runtime) = shared.runtime.get() {
+        let strategy = Info::new([("strategy", runtime.speculative_decoding_strategy_name())]);
+        registry.register("speculation", "How drafts are made", strategy);
+    }
     text::encode(&mut page, &registry).expect("writing to a string cannot fail");
     ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], page)
 }

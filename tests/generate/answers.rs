@@ -97,7 +97,7 @@ fn an_output_file_gets_every_result_and_is_never_overwritten() {
     assert!(results.iter().map(|result| &result["custom_id"]).eq(requests.iter().map(|request| &request["custom_id"])));
 
     let again = go();
-    assert!(again.status == 1 && again.stderr.contains("exists already"), "{}", again.stderr);
+    assert!(again.status == 2 && again.stderr.contains("exists already"), "{}", again.stderr);
     assert_eq!(std::fs::read_to_string(&output).unwrap(), written);
 }
 

@@ -102,5 +102,5 @@ fn drafts_show_in_results_and_timings() {
     let mut command = generate(tiny("llama-default"), "--json --ignore-eos --max-tokens 20 hi --draft");
     let ran = run(command.arg(tiny("llama-default")), "");
     let drafted = ran.results()[0]["speculation"]["drafted_tokens"].as_u64().unwrap();
-    assert!(ran.stderr.contains(&format!(" of {drafted} drafts accepted")), "{}", ran.stderr);
+    assert!(ran.stderr.contains(&format!(" of {drafted} drafts accepted (draft-model)")), "{}", ran.stderr);
 }

@@ -3,8 +3,11 @@
 use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use rankwise::DType;
+use rankwise::runtime::{Prompt, Request, RequestFile, RuntimeConfig, VisualPrunerConfig};
 use serde_json::{Value, json};
 
+use crate::cache::{config, load};
 use crate::harness::{answer, generate, parse_lines, run};
 use crate::reference::{CHUNKED, EXACT, assert_near_on, assert_same_tokens, cases, generate_on};
 use crate::support::{self, tiny};
@@ -46,6 +49,20 @@ fn pruned_answers_match_a_plain_reference_on_1_and_3_ranks() {
         let mut command = generate(fixture("model"), &format!("{plan} --prune-visual 0.5 {CHUNKED}"));
         assert_same_tokens(&mut command, &shown_twice("pruned"), EXACT);
     }
+}
+
+#[test]
+fn a_new_pruner_applies_to_later_requests() {
+    let runtime = load(fixture("model"), RuntimeConfig { dtype: Some(DType::F32), ..config([1; 3]) });
+    for (ratio, name) in [(0.5, "pruned"), (0.0, "model"), (0.5, "pruned")] {
+        runtime.set_visual_pruner_config(VisualPrunerConfig { ratio }).unwrap();
+        let (request, expected) = shown(name).remove(0);
+        let defaults = Request::new(Prompt::Tokens(Vec::new()));
+        let line = RequestFile::new(request.to_string().as_bytes(), defaults).next().unwrap().unwrap();
+        let response = runtime.handle_request(line.request.unwrap()).unwrap();
+        assert_eq!(json!(response.token_ids), expected["token_ids"], "{name}");
+    }
+    assert!(runtime.set_visual_pruner_config(VisualPrunerConfig { ratio: 1.0 }).is_err());
 }
 
 #[test]

@@ -51,6 +51,8 @@ fn check_strategies(target: &Path, draft: DraftSource, config: RuntimeConfig, re
     for (source, top_k) in [(&DraftSource::Ngram, 1), (&DraftSource::Ngram, 3), (&draft, 1), (&draft, 3)] {
         let case = format!("{source:?} with top-k {top_k} on {:?}", config.parallel);
         let runtime = load(target, drafting(config.clone(), source, top_k));
+        let strategy = if matches!(source, DraftSource::Ngram) { ("ngram", false) } else { ("draft-model", true) };
+        assert_eq!((runtime.speculative_decoding_strategy_name(), runtime.has_draft_model()), strategy);
         let responses = together(&runtime, requests);
         assert_same(&responses, &plain, &case);
         assert!(responses.iter().any(|response| response.cached_tokens > 0), "{case}");

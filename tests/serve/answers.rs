@@ -78,6 +78,7 @@ fn images_in_data_urls_are_answered_as_transformers_does() {
     assert_eq!(answer["usage"]["prompt_tokens"], expected["prompt_tokens"]);
     assert_eq!(server.post("/tokenize", &request).json()["count"], expected["prompt_tokens"]);
     assert_eq!(server.metric("multimodal_images_total"), 2.0);
+    assert_eq!(server.metric("speculation_info{strategy=\"none\"}"), 1.0);
 }
 
 #[test]

@@ -52,7 +52,9 @@ fn a_full_queue_is_a_429_until_there_is_room() {
     assert_eq!((refused.error(), server.ask("GET /health").status), ((429, "overloaded".into()), 200));
     drop(replies);
     server.await_metric("requests_waiting", 0);
-    server.post(TEXT, &json!({"prompt": "a"})).json();
+    server.post(TEXT, &json!({"prompt": "a", "n": 2})).json();
+    // No retry could make room for this one.
+    assert_eq!(server.post(TEXT, &json!({"prompt": "a", "n": 3})).status, 400);
 }
 
 #[test]

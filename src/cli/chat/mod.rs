@@ -147,7 +147,8 @@ fn stream(runtime: &LlmInferenceRuntime, request: Request, console: &mut Console
         }
     };
     let answer = printer.finish()?;
-    tell(&format!("[{}]", outcome?.as_ref().map_or("stopped".into(), print::timings)));
+    let timings = |response| print::timings(response, runtime.speculative_decoding_strategy_name());
+    tell(&format!("[{}]", outcome?.as_ref().map_or("stopped".into(), timings)));
     Ok(answer)
 }
 

@@ -163,7 +163,7 @@ impl Generate {
                         Some(printer) => drop(printer.finish()?),
                         None => print::print(&result::line(0, None, asked.clone(), Ok(&response))?)?,
                     }
-                    let timings = print::timings(&response);
+                    let timings = print::timings(&response, runtime.speculative_decoding_strategy_name());
                     let _ = writeln!(std::io::stderr(), "loaded in {:.2} s; {timings}", loading.as_secs_f64());
                 }
             }

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::input::Survey;
+use crate::cli::exit::Usage;
 
 const FORMAT: u32 = 1;
 /// The variables in which our launcher, torchrun and Slurm count a job's restarts.
@@ -93,7 +94,8 @@ impl Output {
         }
         let (Some(input), Some(wanted), true) = (input, record, resume || is_restart()) else {
             let cure = if input.is_some() { "add --resume to finish it, or " } else { "" };
-            bail!("{name} exists already; {cure}name another --output");
+            // Unlike a failure, this brings no restart, which would resume.
+            bail!(Usage(format!("{name} exists already; {cure}name another --output")));
         };
         let earlier =
             read_record(&path, &wanted).and_then(|record| Ok((record, read_finished(&path, input.summary.requests)?)));

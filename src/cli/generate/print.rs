@@ -67,7 +67,7 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).context("cannot write the answer")
 }
 
-pub fn timings(response: &Response) -> String {
+pub fn timings(response: &Response, strategy: &str) -> String {
     let Response { prompt_tokens, cached_tokens, time_to_first_token: first, speculation: drafts, .. } = response;
     let tokens = response.token_ids.len();
     let rate = tokens.saturating_sub(1) as f64 / (response.time_to_last_token - *first).as_secs_f64();
@@ -79,7 +79,7 @@ pub fn timings(response: &Response) -> String {
         when(tokens > 1, format!(" at {rate:.1} tokens/s")),
         when(
             drafts.drafted_tokens > 0,
-            format!("; {} of {} drafts accepted", drafts.accepted_tokens, drafts.drafted_tokens)
+            format!("; {} of {} drafts accepted ({strategy})", drafts.accepted_tokens, drafts.drafted_tokens)
         ),
     )
 }
