@@ -89,8 +89,7 @@ impl<B: Backend> LlmRankRuntime<B> {
     }
 
     /// Returns once all ranks have stopped, so that none leaves while another still needs it. *Collective.*
-    pub fn leave(&mut self) -> Result<(), RuntimeError> {
-        self.target.backend.disconnect();
+    pub fn leave(&self) -> Result<(), RuntimeError> {
         Ok(self.groups.all.sync(true)?)
     }
 
