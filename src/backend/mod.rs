@@ -74,6 +74,9 @@ pub trait Backend: Sized {
     /// Waits for the oldest step in flight, and returns its outcome.
     fn collect(&mut self) -> Result<Outcome>;
 
+    /// Lets go of the other ranks' memory, after the last step and before any rank frees its own.
+    fn disconnect(&mut self) {}
+
     /// Runs an encoder's `forward` on some tiles, and returns the rows that it projects last.
     fn encode(&mut self, patches: &Patches<'_>, forward: &Forward<'_, Self>) -> Result<Vec<f32>>;
 

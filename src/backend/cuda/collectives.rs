@@ -57,6 +57,9 @@ pub trait DeviceCollectives {
 
     /// Whether a step that uses these collectives can be captured in a graph.
     fn can_capture(&self) -> bool;
+
+    /// Lets go of the other ranks' memory. No call may follow.
+    fn disconnect(&mut self) {}
 }
 
 /// The hand-off from each stage of a pipeline to the next, ordered on a stream.

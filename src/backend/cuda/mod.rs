@@ -210,6 +210,12 @@ impl Backend for CudaBackend {
         self.engine.decoder()?.collect(&self.waiter)
     }
 
+    fn disconnect(&mut self) {
+        if let Engine::Decoder(steps) = &mut self.engine {
+            steps.collectives.disconnect();
+        }
+    }
+
     fn encode(&mut self, patches: &Patches<'_>, forward: &Forward<'_, Self>) -> Result<Vec<f32>> {
         let mut features = Vec::new();
         let Some(tile_bytes) = patches.pixels.len().checked_div(patches.tiles) else { return Ok(features) };

@@ -89,7 +89,8 @@ impl<B: Backend> LlmRankRuntime<B> {
     }
 
     /// Returns once all ranks have stopped, so that none leaves while another still needs it. *Collective.*
-    pub fn leave(&self) -> Result<(), RuntimeError> {
+    pub fn leave(&mut self) -> Result<(), RuntimeError> {
+        self.target.backend.disconnect();
         Ok(self.groups.all.sync(true)?)
     }
 

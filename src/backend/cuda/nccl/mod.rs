@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rankwise_kernels::cuda::{Buffer, DevicePtr, Stream};
+use rankwise_kernels::cuda::{Buffer, Device, DevicePtr, Stream};
 
 pub(super) use self::api::Communicator;
 pub use self::api::has_nccl;
@@ -76,7 +76,8 @@ impl Nccl {
         };
         let shared = Arc::new(Shared { communicator, calling: Mutex::new(()), comm: comm.clone() });
         let (watched, ended) = (shared.clone(), shared.clone());
-        let _watcher = Watcher::start(comm, move || watched.fault(), move || ended.end());
+        let device = stream.device().clone();
+        let _watcher = Watcher::start(comm, move || watched.fault(), move || ended.end(&device));
         let mut nccl = Self { _watcher, shared, transports: BTreeSet::new() };
 
         let connected = match duty {
@@ -174,7 +175,7 @@ impl Shared {
     }
 
     /// A borrowed communicator is ended only by a failure, as nothing else would end its kernels.
-    fn end(&self) {
+    fn end(&self, device: &Device) {
         if !self.communicator.is_owned && self.comm.check().is_ok() {
             return;
         }
@@ -182,6 +183,8 @@ impl Shared {
         while self.calling.try_lock().is_err() && failed.elapsed() < CALL_PATIENCE {
             std::thread::sleep(WATCH_PERIOD);
         }
+        // NCCL may go back to the thread's GPU afterwards, and on a thread that has none would open the first.
+        let _ = device.bind();
         self.communicator.end();
     }
 }

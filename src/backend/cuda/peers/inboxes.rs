@@ -31,7 +31,7 @@ pub(super) struct Address {
     handle: IpcHandle,
 }
 
-/// A rank's inbox, mapped for this one. A peer that leaves first cannot take it from under a kernel.
+/// A rank's inbox, mapped for this one. One of another process must be closed before that frees it.
 pub(super) enum Inbox {
     Local(Arc<Buffer<u64>>),
     Imported(Imported<u64>),

@@ -172,4 +172,8 @@ impl DeviceCollectives for Peers {
     fn can_capture(&self) -> bool {
         !self.is_crowded
     }
+
+    fn disconnect(&mut self) {
+        self.inboxes.retain(|inbox| matches!(inbox, Inbox::Local(_)));
+    }
 }
