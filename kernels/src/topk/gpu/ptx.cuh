@@ -110,6 +110,6 @@ struct Mailbox : Barrier {
     }
 
     // Waits until it has filled once more than `deliveries` times.
-    DEVICE void wait(u32 deliveries) { Barrier::wait(deliveries % 2); }
+    DEVICE void wait(u32 deliveries) { Barrier::wait<true>(deliveries % 2); }
 };
 #endif
