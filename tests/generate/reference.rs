@@ -81,8 +81,18 @@ fn assert_exact(model: impl AsRef<Path>, fixture: &Path, options: &str) {
     assert_same_tokens(&mut generate(model, options), &cases(fixture), EXACT);
 }
 
-/// Checks every hidden state and log-probability of a fixture's prompt, which spans three steps.
 pub fn assert_prompt_matches(model: &Path, fixture: &Path, adapter: bool, tensor: usize, stages: usize) {
+    assert_prompt_matches_on((DeviceKind::Cpu, DType::F32), model, fixture, adapter, (tensor, stages));
+}
+
+/// Checks every hidden state and log-probability of a fixture's prompt, which spans three steps.
+fn assert_prompt_matches_on(
+    (device, dtype): (DeviceKind, DType),
+    model: &Path,
+    fixture: &Path,
+    adapter: bool,
+    (tensor, stages): (usize, usize),
+) {
     let bytes = std::fs::read(fixture.join("prompt.bin")).unwrap();
     let saved = SafeTensors::deserialize(&bytes).unwrap();
     let read = |name| bytemuck::pod_collect_to_vec::<u8, f32>(saved.tensor(name).unwrap().data());
@@ -90,8 +100,9 @@ pub fn assert_prompt_matches(model: &Path, fixture: &Path, adapter: bool, tensor
 
     let adapter = adapter.then(|| "mine".to_owned());
     let mut config = RuntimeConfig {
-        device: Some(DeviceKind::Cpu),
-        dtype: Some(DType::F32),
+        device: Some(device),
+        dtype: Some(dtype),
+        kv_cache_tokens: NonZeroUsize::new(1024),
         max_num_seqs: NonZeroUsize::new(2),
         max_num_batched_tokens: NonZeroUsize::new(8),
         lora: adapter.iter().map(|name| (name.clone(), fixture.to_str().unwrap().into())).collect(),
@@ -117,7 +128,9 @@ pub fn assert_prompt_matches(model: &Path, fixture: &Path, adapter: bool, tensor
         let logprobs = response.prompt_logprobs.iter().map(|at| at.logprob).collect();
         for (name, ours) in [("hidden_states", states), ("logprobs", logprobs)] {
             let theirs = read(name);
-            let near = |(ours, theirs): (&f32, &f32)| f64::from((ours - theirs).abs()) < EXACT;
+            let scale = f64::from(theirs.iter().map(|value| value * value).sum::<f32>() / theirs.len() as f32).sqrt();
+            let error = if dtype == DType::F32 { EXACT } else { 0.02 * scale };
+            let near = |(ours, theirs): (&f32, &f32)| f64::from((ours - theirs).abs()) < error;
             let same = ours.len() == theirs.len() && ours.iter().zip(&theirs).all(near);
             assert!(same, "{fixture:?}: the {name} differ on {tensor} × {stages} ranks");
         }
@@ -131,6 +144,24 @@ fn hidden_states_and_prompt_logprobs_match_transformers_on_1_to_3_ranks() {
     for (tensor, stages) in [(1, 1), (2, 1), (3, 1), (1, 2), (1, 3), (2, 2)] {
         assert_prompt_matches(&model, &model, false, tensor, stages);
     }
+}
+
+fn hidden_states_and_prompt_logprobs_stay_near_float32(device: DeviceKind) {
+    let model = tiny("qwen2-window");
+    for plan in [(1, 1), (2, 1), (1, 2)] {
+        assert_prompt_matches_on((device, DType::F16), &model, &model, false, plan);
+    }
+}
+
+#[test]
+fn hidden_states_and_prompt_logprobs_stay_near_float32_on_the_cpu() {
+    hidden_states_and_prompt_logprobs_stay_near_float32(DeviceKind::Cpu);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn hidden_states_and_prompt_logprobs_stay_near_float32_on_the_gpu() {
+    hidden_states_and_prompt_logprobs_stay_near_float32(DeviceKind::Cuda);
 }
 
 #[test]
