@@ -294,6 +294,7 @@ impl Products {
             // On Hopper this leaves no room for a third block, which spreads them evenly.
             2 if self.hopper.is_some() && product.kind.is_sums() && product.order == Order::Alone => 104,
             2 => 72,
+            _ if self.hopper.is_some() && matches!(product.kind, OutputKind::Gated) && product.tokens <= 4 => 104,
             _ => 54,
         };
         (kib * 1024).min(self.limits.shared_bytes)
