@@ -8,6 +8,7 @@ use std::io;
 use super::low_rank::Factors;
 use super::memory::Region;
 use super::operand::Tile;
+use super::pool::Inputs;
 use super::simd::{KernelSet, LANES, Lanes};
 use super::tile::{self, Ahead, Strips, Sums};
 use super::{Cpu, block};
@@ -39,6 +40,8 @@ pub struct Matrix {
     pub(super) words: Region,
     pub(super) dtype: DType,
     pub(super) shape: Shape,
+    /// How many matrices were packed before it.
+    pub(super) order: usize,
     /// For each panel, or empty.
     pub(super) bias: Vec<[Lanes; 2]>,
     /// By adapter.
@@ -152,6 +155,8 @@ impl Cpu {
         };
         let bias =
             bias.map_or_else(Vec::new, |bias| (0..shape.panels()).map(|panel| panel_bias(bias, panel)).collect());
-        Ok(Matrix { words, dtype, shape, bias, deltas: Vec::new() })
+        let order = self.packed.len();
+        self.packed.push(Inputs { start: words.as_ptr().addr(), tasks: shape.panels(), task_bytes: 4 * panel_words });
+        Ok(Matrix { words, dtype, shape, order, bias, deltas: Vec::new() })
     }
 }

@@ -42,6 +42,8 @@ pub struct Cpu {
     arithmetic: Arithmetic,
     dtype: DType,
     arena: memory::Arena,
+    /// The panels of each matrix. A model packs its matrices in the order in which it uses them.
+    packed: Vec<pool::Inputs>,
 }
 
 /// How products are computed.
@@ -69,7 +71,7 @@ impl Cpu {
     fn on(pool: Arc<ThreadPool>, set: KernelSet, dtype: DType) -> Self {
         let (tile_rows, wide_tile_rows, bf16_dot) = set.traits();
         let arithmetic = Arithmetic { set, tile_rows, wide_tile_rows, narrow: bf16_dot && dtype == DType::Bf16 };
-        Self { pool, arithmetic, dtype, arena: memory::Arena::default() }
+        Self { pool, arithmetic, dtype, arena: memory::Arena::default(), packed: Vec::new() }
     }
 
     /// The kernel set.

@@ -2,10 +2,11 @@
 //!
 //! Each thread has a contiguous share of a job's tasks, so it streams through memory, and helps with the other shares
 //! when its own is done. A job ends when its tasks have run, not when every worker has seen it, so a worker that is
-//! asleep or has lost its core delays nobody.
+//! asleep or has lost its core delays nobody. A thread that waits prefetches its share of what a later job will read.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,9 +14,13 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::disjoint::Disjoint;
+use super::simd::{Lanes, prefetch};
 
 /// Polls, about 10 µs of them, before a waiter starts to offer its core to other threads.
 const SPINS: u32 = 512;
+/// What a waiter prefetches between two polls, which is about what memory delivers in that time, and in all.
+const POLL_BYTES: usize = 1 << 10;
+const WAIT_BYTES: usize = 256 << 10;
 /// How long a worker stays awake without work. It spans the gap between two steps of a model.
 const AWAKE: Duration = Duration::from_millis(1);
 
@@ -44,6 +49,15 @@ struct Share {
     /// Whoever lowers this from a positive value has claimed that many tasks, or all that were left.
     unclaimed: AtomicIsize,
     asleep: AtomicBool,
+    /// The address that the share's thread prefetches from while it waits, or zero.
+    expected: AtomicUsize,
+}
+
+/// What the tasks of a job read, one after another. It is only ever prefetched, so the memory need not outlive this.
+pub(super) struct Inputs {
+    pub(super) start: usize,
+    pub(super) tasks: usize,
+    pub(super) task_bytes: usize,
 }
 
 struct Job<'a> {
@@ -108,6 +122,14 @@ impl ThreadPool {
         });
     }
 
+    /// Sets what threads prefetch while they wait, from now on.
+    pub(super) fn expect(&self, inputs: Option<&Inputs>) {
+        for (index, share) in self.shared.shares.iter().enumerate() {
+            let start = inputs.map_or(0, |all| all.start + self.shared.share_start(all.tasks, index) * all.task_bytes);
+            share.expected.store(start, Relaxed);
+        }
+    }
+
     fn dispatch(&self, job: Job<'_>, is_even: bool) {
         if job.tasks <= 1 || self.workers.is_empty() || self.busy.swap(true, Acquire) {
             return (0..job.tasks).for_each(|task| (job.body)(task, 0));
@@ -128,7 +150,7 @@ impl ThreadPool {
             }
         }
         shared.drain(0);
-        while !shared.spin_until(|| shared.pending.load(Acquire) == 0) {
+        while !shared.spin_until(0, || shared.pending.load(Acquire) == 0) {
             thread::sleep(Duration::from_micros(50));
         }
         let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
@@ -160,7 +182,7 @@ impl Shared {
         let called = || share.unclaimed.load(SeqCst) > 0 || self.closed.load(SeqCst);
         while !self.closed.load(SeqCst) {
             self.drain(thread);
-            if !self.spin_until(called) {
+            if !self.spin_until(thread, called) {
                 share.asleep.store(true, SeqCst);
                 if !called() {
                     thread::park();
@@ -197,11 +219,14 @@ impl Shared {
     }
 
     /// Spins, then yields, until `ready` holds. Returns false once it is time to sleep.
-    fn spin_until(&self, ready: impl Fn() -> bool) -> bool {
+    fn spin_until(&self, thread: usize, ready: impl Fn() -> bool) -> bool {
+        let expected = self.shares[thread].expected.load(Relaxed);
+        let mut lines = (expected..expected + if expected == 0 { 0 } else { WAIT_BYTES }).step_by(size_of::<Lanes>());
         for _ in 0..self.spins {
             if ready() {
                 return true;
             }
+            lines.by_ref().take(POLL_BYTES / size_of::<Lanes>()).map(ptr::without_provenance).for_each(prefetch);
             std::hint::spin_loop();
         }
         let start = Instant::now();

@@ -56,6 +56,7 @@ impl Cpu {
         let (panels, panel_words) = (matrix.shape.panels(), matrix.shape.panel_words(matrix.dtype));
         let one_pass = input.rows() <= self.arithmetic.wide_tile_rows;
         let bands = input.rows().div_ceil(BAND_ROWS);
+        self.pool.expect(self.packed.get(matrix.order + 1));
         self.pool.run(bands * panels, |task| {
             let (band, panel) = (task / panels, task % panels);
             let tiles = input.tiles() * band / bands..input.tiles() * (band + 1) / bands;

@@ -39,8 +39,8 @@ pub(crate) struct Ahead<'a> {
 }
 
 impl Ahead<'_> {
-    /// For a lone tile that reads both strips at once, and so streams through memory: 4 KB ahead of its loads.
-    pub(crate) const STREAM: Self = Self { starts: &[1024], pace: LANES };
+    /// For a lone tile that reads both strips at once, and so streams through memory: 8 KB ahead of its loads.
+    pub(crate) const STREAM: Self = Self { starts: &[2048], pace: LANES };
 }
 
 /// How a product's two sides are stored. These are constants because an enum cannot be a const parameter.

@@ -1,7 +1,7 @@
 //! Writing the KV cache: a step's tokens, the spare pages of its branches, and the guesses that were accepted.
 
 use super::cache::Place;
-use super::{Layer, PAGE_TOKENS, PagedAttention};
+use super::{Layer, PAGE_TOKENS, PagedAttention, Scratch};
 use crate::cpu::Cpu;
 use crate::cpu::disjoint::Disjoint;
 use crate::cpu::simd::{prefetch_all, with_simd};
@@ -32,8 +32,8 @@ impl PagedAttention {
         let (layout, head_dim, kv_heads) = (self.cache.layout, self.head_dim, self.query_groups.len());
         let words = Disjoint::new(&mut self.cache.words);
         let (norm, runs) = (layer.head_norms.map(|[_, key]| key), &self.batch.runs);
-        cpu.pool.run_with(&mut self.scratch, runs.len() * kv_heads, |task, scratch| {
-            let (run, kv_head) = (&runs[task / kv_heads], task % kv_heads);
+        let store = |index: usize, scratch: &mut Scratch| {
+            let (run, kv_head) = (&runs[index / kv_heads], index % kv_heads);
             let start = layout.cell(run.to.page, layer.index, kv_head);
             // SAFETY: `begin` checked that no two runs share a page, so no other task has this cell.
             let cell = unsafe { words.slice(start, layout.cell_words()) };
@@ -50,6 +50,11 @@ impl PagedAttention {
                 layout.encode(&mut scratch.key, value, &mut scratch.bytes);
                 layout.write(cell, place, &scratch.bytes);
             }
+        };
+        // Storing one token takes less time than sharing it out.
+        let cells = if self.batch.rows == 1 { kv_heads } else { 1 };
+        cpu.pool.run_with(&mut self.scratch, runs.len() * kv_heads / cells, |task, scratch| {
+            (task * cells..(task + 1) * cells).for_each(|index| store(index, scratch));
         });
     }
 
