@@ -98,6 +98,19 @@ pub fn read_once(stream: &mut impl Read, bytes: &mut Vec<u8>) -> io::Result<Opti
     }
 }
 
+/// Takes from `bytes` as many as a non-blocking stream has room for.
+pub fn write_once(stream: &mut impl Write, bytes: &mut Vec<u8>) -> io::Result<()> {
+    if bytes.is_empty() {
+        return Ok(());
+    }
+    match stream.write(bytes) {
+        Ok(length) => drop(bytes.drain(..length)),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+        Err(error) => return Err(error),
+    }
+    Ok(())
+}
+
 /// Writes all of `bytes`, waiting for room even if `stream` is non-blocking.
 pub fn write_fully(stream: &mut (impl Write + AsFd), mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {

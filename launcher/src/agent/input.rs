@@ -1,9 +1,11 @@
 //! Rank 0's standard input, when it comes through the launcher. One block is under way at a time.
 
-use std::io::{ErrorKind, PipeWriter, Write};
+use std::io::PipeWriter;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
+use crate::process;
 
 #[derive(Default)]
 pub struct Input {
@@ -33,14 +35,7 @@ impl Input {
     /// Writes what the rank has room for, and returns whether to ask for more.
     pub fn feed(&mut self) -> bool {
         let Some(pipe) = &mut self.pipe else { return false };
-        if !self.unwritten.is_empty() {
-            match pipe.write(&self.unwritten) {
-                Ok(length) => drop(self.unwritten.drain(..length)),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Err(_) => self.pipe = None,
-            }
-        }
-        if self.unwritten.is_empty() && self.has_ended {
+        if process::write_once(pipe, &mut self.unwritten).is_err() || (self.unwritten.is_empty() && self.has_ended) {
             self.pipe = None;
         }
         self.pipe.is_some() && self.unwritten.is_empty() && !std::mem::replace(&mut self.has_asked, true)

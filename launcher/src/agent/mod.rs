@@ -8,40 +8,32 @@ mod lines;
 mod rank;
 mod setup;
 mod spawn;
+mod watch;
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::signal::{Signal, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
 use self::input::Input;
 use self::rank::{Channel, Rank, Spawner};
 use crate::error::During;
 use crate::network::Network;
-use crate::reporter::Note;
-use crate::status::{self, Question};
-use crate::wire::{self, Assignment, Event, Inbox, Order, Source};
-use crate::{Cause, Error, RankStatus, process};
+use crate::wire::{self, Assignment, Event, Inbox, Order};
+use crate::{Error, process};
 
 /// The argument that makes the launcher's executable an agent.
 pub const AGENT_SUBCOMMAND: &str = "node-agent";
 
 /// The ranks' streams are left unread while this many bytes wait for the launcher.
 const MAX_BACKLOG: usize = 256 << 10;
-
-/// How long the true cause has to show itself once a rank has lost a peer. A dying process closes its sockets well
-/// before it can be reaped, above all when it has a GPU to release.
-const LOST_PEER_GRACE: Duration = Duration::from_secs(2);
 
 /// Serves the launcher on the standard streams until the job is over.
 pub fn run_agent() -> Result<(), Error> {
@@ -226,135 +218,13 @@ impl Agent<'_> {
         Ok(())
     }
 
-    /// Answers with what can be seen of a rank from outside, and asks the rank itself if it can say more.
-    fn ask(&mut self, index: usize, question: &Question) {
-        let mut status = self.status(index);
-        status.is_pending = self.ranks[index].listens && status.is_running();
-        if status.is_pending {
-            self.ranks[index]
-                .tell(Channel::Notes, &(serde_json::to_string(question).expect("it is plain data") + "\n"));
-        } else if let Some(pid) = self.ranks[index].pid.filter(|_| question.stacks) {
-            status.progress.stacks = status::kernel_stacks(pid);
-        }
-        self.send(Event::Status(question.clone(), status.into()));
-    }
-
-    fn status(&self, index: usize) -> RankStatus {
-        RankStatus::of(self.ranks[index].number, self.assignment.n_ranks, self.ranks[index].pid)
-    }
-
-    fn take_signals(&mut self) -> io::Result<()> {
-        while let Some(info) = self.signals.read_signal()? {
-            if info.ssi_signo == Signal::SIGHUP as u32 {
-                return Err(io::Error::other("the node agent got SIGHUP, or its parent was killed"));
-            } else if info.ssi_signo != Signal::SIGCHLD as u32 {
-                self.winding_down = true;
-                self.send(Event::Interrupted { signal: info.ssi_signo as i32 });
-            }
-        }
-        let mut ended: Vec<_> = std::iter::from_fn(reap).collect();
-        // Among ranks found dead together, one that was killed took the others with it.
-        ended.sort_by_key(|(_, status)| status.signal().is_none());
-        for (pid, status) in ended {
-            let Some(index) = self.ranks.iter().position(|rank| rank.pid == Some(pid)) else { continue };
-            self.ranks[index].pid = None;
-            self.drain(index, |_| true);
-            match (status.code(), status.signal()) {
-                (Some(0), _) => self.send(Event::Succeeded { rank: self.ranks[index].number }),
-                (Some(code), _) => self.fail(index, Cause::Exited(code as u8)),
-                (None, signal) => self.fail(index, Cause::Killed(signal.unwrap_or_default())),
-            }
-        }
-        Ok(())
-    }
-
-    fn relay(&mut self, index: usize, channel: Channel, text: Vec<u8>) {
-        let rank = self.ranks[index].number;
-        match channel {
-            _ if text.is_empty() => {}
-            Channel::Output(source) => self.send(Event::Output { rank, source, text }),
-            Channel::Pmi => {
-                String::from_utf8_lossy(&text)
-                    .lines()
-                    .for_each(|it| self.send(Event::Pmi { rank, request: it.into() }));
-            }
-            Channel::Notes => {
-                // A rank of another release may send notes that this one does not know.
-                for note in text.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()) {
-                    match note {
-                        Note::Log(line) => {
-                            self.send(Event::Output { rank, source: Source::Log, text: (line + "\n").into() })
-                        }
-                        Note::End(cause) => self.fail(index, cause),
-                        Note::Listening => self.ranks[index].listens = true,
-                        Note::Answer(question, progress) => {
-                            self.send(Event::Status(question, RankStatus { progress, ..self.status(index) }.into()));
-                        }
-                    }
-                }
-            }
-        }
-    }
-
-    /// Relays all that a rank has written to the chosen channels.
-    fn drain(&mut self, index: usize, chosen: impl Fn(Channel) -> bool) {
-        let channels = self.ranks[index].channels.iter_mut().filter(|(channel, _)| chosen(*channel));
-        let texts: Vec<_> = channels.map(|(channel, reader)| (*channel, reader.drain())).collect();
-        texts.into_iter().for_each(|(channel, text)| self.relay(index, channel, text));
-    }
-
-    fn fail(&mut self, index: usize, cause: Cause) {
-        if std::mem::replace(&mut self.ranks[index].failed, true) {
-            return;
-        }
-        self.drain(index, |channel| matches!(channel, Channel::Output(_)));
-        if !self.winding_down {
-            self.end_within(match cause {
-                Cause::LostPeer(_) => LOST_PEER_GRACE,
-                // The launcher first asks where the ranks are.
-                Cause::TimedOut(_) => status::ANSWER_TIME,
-                _ if self.assignment.leader_drains && self.ranks[0].number == 0 && !self.ranks[0].failed => {
-                    wire::LAST_WORDS
-                }
-                _ => Duration::ZERO,
-            });
-        }
-        self.send(Event::Failed { rank: self.ranks[index].number, cause });
-    }
-
-    fn end_within(&mut self, delay: Duration) {
-        let at = Instant::now() + delay;
-        self.deadline = Some(self.deadline.map_or(at, |earlier| earlier.min(at)));
-    }
-
-    /// Kills every process below the agent, then collects their last output.
-    fn end_ranks(&mut self) {
-        let mut running: Vec<_> = self.ranks.iter_mut().filter_map(|rank| rank.pid.take()).collect();
-        running.retain(|&pid| {
-            let _ = killpg(pid, Signal::SIGKILL);
-            kill(pid, Signal::SIGKILL).is_ok()
-        });
-        for pid in running {
-            let _ = waitpid(pid, None);
-        }
-        process::end_descendants(&[]);
-        (0..self.ranks.len()).for_each(|index| self.drain(index, |channel| channel != Channel::Pmi));
-    }
-
     fn send(&mut self, event: Event) {
         wire::encode(&event, &mut self.outbox);
     }
 
     /// Writes as much of the outbox as the launcher has room for.
     fn flush(&mut self) -> io::Result<()> {
-        if !self.outbox.is_empty() {
-            match self.events.write(&self.outbox) {
-                Ok(length) => drop(self.outbox.drain(..length)),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
+        process::write_once(&mut self.events, &mut self.outbox)
     }
 }
 
@@ -368,12 +238,4 @@ enum Ready {
         index: usize,
         slot: usize,
     },
-}
-
-/// Reaps one child, if any has ended. The `nix` call would lose a child that died of a real-time signal.
-fn reap() -> Option<(Pid, ExitStatus)> {
-    let mut status = 0;
-    // SAFETY: `status` is valid for the write.
-    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
-    (pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status)))
 }

@@ -4,10 +4,9 @@
 //! long for another also links to that one. A link that closes without a goodbye is a death, and one that stops
 //! answering pings is a stall. Each link has a thread, so this goes on while the rank computes.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::io;
 use std::net::Shutdown;
-use std::os::fd::AsFd;
 use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -16,30 +15,16 @@ use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
 use super::door::{self, Calling, Door, is_hang_up};
+use super::reception::{Inbox, Purpose};
 use super::roster::Card;
-use super::socket::{frame, is_ready, read_frame, send_descriptor, write_all};
+use super::socket::{frame, is_ready, read_frame, write_all};
 use crate::comm::error::{Cause, CommError, Result, Stall};
 use crate::comm::health::{Health, Probe, Relay, VERDICT, ping_every};
 use crate::comm::shm::Arena;
 use crate::comm::wait::NAP;
-use crate::comm::world::Lane;
 use crate::sync::lock;
 
 const TURN: Duration = Duration::from_millis(5);
-
-/// The first frame on a connection, after the caller's rank.
-#[derive(Serialize, Deserialize)]
-pub enum Purpose {
-    /// A link to rank 0, from a rank that joins.
-    Join(Card),
-    Link,
-    /// To be sent the node's shared memory.
-    Memory,
-    /// To carry the data of the group with this context.
-    Data(u64, Lane),
-    /// Only to tell of a failure, once rank 0 has left.
-    Failed(CommError),
-}
 
 #[derive(Serialize, Deserialize)]
 pub enum Notice {
@@ -51,7 +36,7 @@ pub enum Notice {
     Roster(Vec<Card>),
 }
 
-struct Link {
+pub struct Link {
     peer: usize,
     socket: Socket,
     writing: Mutex<()>,
@@ -65,15 +50,6 @@ impl Link {
             let _ = frame(notice).and_then(|frame| write_all(&self.socket, &frame));
         }
     }
-}
-
-/// What the link threads leave for the rank.
-#[derive(Default)]
-pub struct Inbox {
-    /// On rank 0, the cards of the ranks that have joined.
-    pub cards: HashMap<usize, Card>,
-    /// Data connections by context, lane and caller.
-    pub connections: HashMap<(u64, Lane, usize), Socket>,
 }
 
 /// One process's end of the links.
@@ -116,63 +92,13 @@ impl Control {
         (made.expect("the closure has run"), health)
     }
 
-    pub fn start_accepting(self: &Arc<Self>) -> Result<()> {
-        let control = self.clone();
-        self.door.open(move |socket| drop(control.serve(socket)))
-    }
-
-    fn serve(&self, socket: Socket) -> io::Result<()> {
-        let (peer, purpose) = read_frame(&socket)?;
-        match purpose {
-            Purpose::Join(card) if self.roster.get().is_none() => {
-                let link = self.add_link(peer, socket);
-                if let Err(error) = self.enroll(peer, card) {
-                    self.announce(error);
-                }
-                self.watch(&link);
-            }
-            Purpose::Join(_) => {
-                let late = CommError::Mismatch(format!("rank {peer} joined a group that was already complete"));
-                write_all(&socket, &frame(&Notice::Failed(late))?)?;
-            }
-            Purpose::Failed(failure) => self.announce(failure),
-            Purpose::Link => self.watch(&self.add_link(peer, socket)),
-            Purpose::Memory => self.arena.get().map_or(Ok(()), |arena| send_descriptor(&socket, arena.as_fd()))?,
-            Purpose::Data(context, lane) => {
-                lock(&self.inbox).connections.insert((context, lane, peer), socket);
-                self.changed.notify_all();
-            }
-        }
-        Ok(())
-    }
-
-    pub fn enroll(&self, rank: usize, card: Card) -> Result<()> {
-        let (ours, theirs) = (self.n_ranks, card.n_ranks);
-        if ours != theirs {
-            return Err(CommError::Mismatch(format!("rank 0 expects {ours} ranks but rank {rank} expects {theirs}")));
-        }
-        let mut inbox = lock(&self.inbox);
-        if inbox.cards.insert(rank, card).is_some() {
-            return Err(CommError::Mismatch(format!("two processes joined as rank {rank}")));
-        }
-        if inbox.cards.len() == ours {
-            self.changed.notify_all();
-        }
-        Ok(())
-    }
-
-    /// Says what a new connection is for.
-    pub fn introduce(&self, socket: Socket, purpose: Purpose) -> io::Result<Socket> {
-        write_all(&socket, &frame(&(self.rank, purpose))?).map(|()| socket)
-    }
-
     /// Makes a connection that has been introduced a link.
     pub fn start_link(self: &Arc<Self>, peer: usize, socket: Socket) -> io::Result<()> {
         let (control, link) = (self.clone(), self.add_link(peer, socket));
         door::spawn("link", move || control.watch(&link))
     }
 
-    fn add_link(&self, peer: usize, socket: Socket) -> Arc<Link> {
+    pub fn add_link(&self, peer: usize, socket: Socket) -> Arc<Link> {
         let link = Arc::new(Link { peer, socket, writing: Mutex::new(()) });
         let mut links = lock(&self.links);
         if let Some(failure) = self.failure.get() {
@@ -194,7 +120,7 @@ impl Control {
         links.iter().for_each(|link| link.send(notice));
     }
 
-    fn watch(&self, link: &Arc<Link>) {
+    pub fn watch(&self, link: &Arc<Link>) {
         let outcome = self.listen(link);
         if outcome.is_ok() {
             self.note_left(link.peer);
@@ -314,7 +240,7 @@ impl Control {
     }
 
     /// Repeats a first failure on every link before recording it, as the rank may exit the moment it sees it.
-    fn announce(&self, failure: CommError) {
+    pub fn announce(&self, failure: CommError) {
         super::exit::note_failure();
         let links = lock(&self.links);
         self.failure.get_or_init(|| {

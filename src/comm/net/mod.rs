@@ -5,6 +5,7 @@ mod auth;
 mod control;
 mod door;
 pub(super) mod exit;
+mod reception;
 mod roster;
 pub(super) mod socket;
 mod tcp;

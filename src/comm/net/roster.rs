@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
 use super::address::Address;
-use super::control::{Control, Inbox, Notice, Purpose};
+use super::control::{Control, Notice};
 use super::door::{Calling, is_hang_up};
+use super::reception::{Inbox, Purpose};
 use super::socket::receive_descriptor;
 use crate::comm::error::{CommError, OrSystem, Result, Stall};
 use crate::comm::health::Health;

@@ -10,7 +10,8 @@ use nix::poll::{PollFd, PollFlags};
 use nix::sys::socket::{MsgFlags, recv};
 use socket2::Socket;
 
-use super::control::{Control, Inbox, Purpose};
+use super::control::Control;
+use super::reception::{Inbox, Purpose};
 use super::roster;
 use super::socket::{any_ready, is_ready};
 use crate::comm::call::Call;
