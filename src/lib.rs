@@ -1,6 +1,6 @@
 //! Rankwise runs one language model across many processes, one per GPU.
 //!
-//! Start at [`runtime`]. What is hidden from these docs is public only for the benchmarks, and may change.
+//! Start at [`runtime`]. What is hidden from these docs is public only for our commands and benchmarks, and may change.
 
 pub mod backend;
 pub mod comm;

@@ -30,5 +30,5 @@ pub use failure::{Cause, Failure, Outcome};
 pub use hosts::{Demand, Host, Hosts, HostsError, Layout, MAX_LOCAL_RANKS, MAX_RANKS, Placement};
 pub use job::{Console, DEFAULT_NODE_TIMEOUT, Job, Site};
 pub use logs::{JobLogs, LogReader, OwnLog, Record, jobs_folder, new_job_id};
-pub use reporter::Reporter;
+pub use reporter::{Reporter, restart_count};
 pub use status::{Progress, RankStatus, status_table};

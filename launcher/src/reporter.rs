@@ -86,3 +86,9 @@ impl Reporter {
         let _ = self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(line.as_bytes());
     }
 }
+
+/// How often this process's job has been restarted, by our launcher, torchrun or Slurm.
+pub fn restart_count() -> usize {
+    let counts = ["RANKWISE_ATTEMPT", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"];
+    counts.into_iter().filter_map(|name| std::env::var(name).ok()?.parse().ok()).max().unwrap_or(0)
+}

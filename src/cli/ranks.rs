@@ -79,6 +79,11 @@ impl RankOptions {
         self.comm_timeout.unwrap_or(comm::DEFAULT_TIMEOUT)
     }
 
+    pub fn join_options(&self) -> JoinOptions {
+        let (interface, group_file) = (self.interface(), self.group_file.clone());
+        JoinOptions { transport: self.comm, timeout: self.timeout(), interface, group_file }
+    }
+
     /// Runs `work` on every rank, and returns rank 0's status. However many ranks fail, the user gets one message.
     ///
     /// This process is either one rank of a job, or the whole job, or the launcher of copies of its own command
@@ -122,7 +127,7 @@ impl RankOptions {
     }
 
     /// Whether an option asks for what only our launcher provides.
-    fn needs_launcher(&self) -> bool {
+    pub fn needs_launcher(&self) -> bool {
         self.job.chooses_nodes() || !self.job.hosts.variables.is_empty() || self.job.max_restarts > 0
     }
 
@@ -155,9 +160,7 @@ impl RankOptions {
         if self.needs_launcher() && starter.kind != StarterKind::Rankwise && starter.rank == 0 {
             tracing::warn!("hosts, --per-node, -x and --max-restarts have no effect under another launcher");
         }
-        let (interface, group_file) = (self.interface(), self.group_file.clone());
-        let options = JoinOptions { transport: self.comm, timeout: self.timeout(), interface, group_file };
-        comm::join(&options)?.context("this process was not started as a rank")
+        comm::join(&self.join_options())?.context("this process was not started as a rank")
     }
 
     /// Under another launcher, each rank writes its own log, in a folder that rank 0 names.

@@ -291,6 +291,7 @@ impl HostComm {
     }
 
     /// A view of this rank's collectives, in all its groups.
+    #[doc(hidden)]
     pub fn watch_calls(&self) -> CallWatch {
         CallWatch(Arc::downgrade(&self.group.world.health))
     }

@@ -71,6 +71,24 @@ fn is_open(group: &Arc<Unclaimed>) -> bool {
 ///
 /// Rank 0 [initializes](Self::initialize) and [exports](Self::export) it, the others [import](Self::import) it, and
 /// all [create a communicator](Self::create_communicator). [`join`](super::join) does that under a starter.
+///
+/// ```
+/// use rankwise::comm::{CommError, HostGroupId, RedOp};
+///
+/// let mut id = HostGroupId::new("thread")?;
+/// id.initialize()?;
+/// let exported = id.export()?;
+/// let other = std::thread::spawn(move || {
+///     let mut id = HostGroupId::new("thread")?;
+///     id.import(&exported)?;
+///     id.create_communicator(2, 1, 0)?.all_reduce(&mut [4], RedOp::Sum)
+/// });
+/// let mut sum = [3];
+/// id.create_communicator(2, 0, 0)?.all_reduce(&mut sum, RedOp::Sum)?;
+/// assert_eq!(sum, [7]);
+/// # other.join().unwrap()?;
+/// # Ok::<(), CommError>(())
+/// ```
 pub struct HostGroupId {
     transport: Transport,
     timeout: Duration,
@@ -167,6 +185,17 @@ impl HostGroupId {
         }
         self.ticket = Some(ticket);
         Ok(())
+    }
+
+    /// Initializes the id on rank `root` of an existing group, and imports it on all its ranks. *Collective.*
+    pub fn share(&mut self, over: &HostComm, root: usize) -> Result<()> {
+        let mut exported = String::new();
+        if over.rank() == root {
+            self.initialize()?;
+            exported = self.export()?;
+        }
+        over.broadcast(&mut exported, root)?;
+        self.import(&exported)
     }
 
     /// Joins as `rank` of `n_ranks`. Processes return once all have joined; threads may share one id, and don't wait.

@@ -39,11 +39,14 @@ use std::time::Duration;
 
 pub use device::OnDevice;
 pub use error::{Cause, CommError, Stall};
-pub use health::{Busy, CallWatch};
+pub use health::Busy;
+#[doc(hidden)]
+pub use health::CallWatch;
 pub use host_comm::HostComm;
 pub use id::{HostGroupId, Transport};
 pub use join::{JoinOptions, Joined, Starter, StarterKind, join};
 pub use reduce::{RedOp, Reducible};
+pub(crate) use tiers::Placement;
 pub use value::Value;
 
 /// How long a rank may keep others waiting, unless the caller chooses.

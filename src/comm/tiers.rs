@@ -6,7 +6,7 @@ use super::reduce::Fold;
 use super::wait::Wait;
 
 /// How a group's ranks lie on nodes.
-pub(super) struct Placement {
+pub(crate) struct Placement {
     /// The ranks of each node, ascending, with the nodes in order of their first rank, which is their leader.
     pub nodes: Vec<Vec<usize>>,
     /// Each rank's node, and its place there.

@@ -92,6 +92,7 @@ pub struct ModelConfig {
     /// The epsilon of every RMS norm.
     pub norm_epsilon: f32,
     /// The rotation of queries and keys.
+    #[doc(hidden)]
     pub rope: Rope,
     /// Each layer's sliding window, if it has one.
     pub windows: Vec<Option<usize>>,

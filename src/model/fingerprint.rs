@@ -7,35 +7,30 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 
 use super::error::{ModelError, Result};
+use super::hub::{CONFIG, OPTIONAL, RARE, TOKENIZER};
 use super::vision::{PROCESSOR_FILES, is_vision_model};
 
-const WHOLE_FILES: [&str; 6] = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-];
 const SAMPLES: u64 = 64;
 const SAMPLE_BYTES: u64 = 4096;
 
 /// A digest of a folder's configs, tokenizer and template, and of 64 evenly spaced blocks of each safetensors file. It
 /// tells fine-tunes apart without reading them whole, and is the same for a copy. Jobs store it, so it must not change.
 pub fn fingerprint(folder: &Path) -> Result<String> {
-    digest(folder, &WHOLE_FILES).map_err(|cause| ModelError::io(folder, cause))
+    digest(folder, &[&[CONFIG, TOKENIZER][..], &OPTIONAL, &RARE].concat())
+        .map_err(|cause| ModelError::io(folder, cause))
 }
 
 /// A [`fingerprint`] of only what every rank reads: the weights and the files that give their shape.
 pub fn checkpoint_fingerprint(folder: &Path) -> Result<String> {
-    digest(folder, &["config.json"]).map_err(|cause| ModelError::io(folder, cause))
+    digest(folder, &[CONFIG]).map_err(|cause| ModelError::io(folder, cause))
 }
 
 fn digest(folder: &Path, whole_files: &[&str]) -> std::io::Result<String> {
     let is_weights = |path: &Path| path.extension().is_some_and(|extension| extension == "safetensors");
     let mut paths = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
     let processor = if is_vision_model(folder) { &PROCESSOR_FILES[..] } else { &[] };
-    paths.retain(|path| is_weights(path) || whole_files.iter().chain(processor).any(|name| path.ends_with(name)));
+    paths.retain(|path| is_weights(path));
+    paths.extend(whole_files.iter().chain(processor).map(|name| folder.join(name)).filter(|path| path.exists()));
     paths.sort();
     let mut digest = Sha256::new();
     for path in paths {
@@ -66,5 +61,16 @@ mod tests {
             super::fingerprint(folder.path()).unwrap(),
             "99c3b5a6f517e97d77032c74f7ae8939eb23e6015a8792e1af30a1a5aea2a419"
         );
+    }
+
+    #[test]
+    fn every_file_that_shapes_a_prompt_counts() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::create_dir(folder.path().join("additional_chat_templates")).unwrap();
+        for name in ["tokenizer.json", "special_tokens_map.json", "additional_chat_templates/tool_use.jinja"] {
+            let before = super::fingerprint(folder.path()).unwrap();
+            std::fs::write(folder.path().join(name), "{}").unwrap();
+            assert_ne!(super::fingerprint(folder.path()).unwrap(), before, "{name}");
+        }
     }
 }

@@ -60,7 +60,7 @@ impl GenerationDefaults {
     }
 
     /// `base`, with the options that the model sets in place of its own.
-    pub fn over(&self, base: SamplingParams) -> SamplingParams {
+    pub(crate) fn over(&self, base: SamplingParams) -> SamplingParams {
         SamplingParams {
             temperature: self.temperature.unwrap_or(base.temperature),
             top_k: self.top_k.unwrap_or(base.top_k),

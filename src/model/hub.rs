@@ -21,13 +21,13 @@ use client::{Client, Listing};
 pub use error::HubError;
 use settings::Settings;
 
-const CONFIG: &str = "config.json";
-const TOKENIZER: &str = "tokenizer.json";
+pub(super) const CONFIG: &str = "config.json";
+pub(super) const TOKENIZER: &str = "tokenizer.json";
 /// Files that a model may lack. transformers asks for each, and notes in the cache those that don't exist.
-const OPTIONAL: [&str; 4] =
+pub(super) const OPTIONAL: [&str; 4] =
     ["generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
 /// Files that a model may lack, and whose absence transformers doesn't note.
-const RARE: [&str; 2] = ["chat_template.json", "additional_chat_templates/tool_use.jinja"];
+pub(super) const RARE: [&str; 2] = ["chat_template.json", "additional_chat_templates/tool_use.jinja"];
 
 /// Which of a model's files the caller needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

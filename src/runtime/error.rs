@@ -113,3 +113,7 @@ pub enum RequestError {
     #[error("only the process that owns rank 0 takes requests")]
     NotLeader,
 }
+
+pub(super) fn invalid(problem: impl Into<String>) -> RequestError {
+    RequestError::Invalid(problem.into())
+}

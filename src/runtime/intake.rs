@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::answer::Answer;
+use super::error::invalid;
 use super::front::Job;
 use super::images::ImageStore;
 use super::{Prompt, Request, RequestError};
@@ -182,10 +183,6 @@ impl From<ImageError> for RequestError {
     fn from(error: ImageError) -> Self {
         invalid(error.to_string())
     }
-}
-
-fn invalid(problem: impl Into<String>) -> RequestError {
-    RequestError::Invalid(problem.into())
 }
 
 /// The tokens that a prompt leaves of a sequence's `limit`. It must leave some.

@@ -14,6 +14,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#[doc(hidden)]
 pub mod activity;
 mod answer;
 mod artifacts;
@@ -52,7 +53,7 @@ pub(crate) use self::intake::room_to_answer;
 pub(crate) use self::openai::Fields;
 pub use self::options::{ContextCacheConfig, VisualPrunerConfig};
 pub use self::request::{Prompt, Request, SamplingOptions};
-pub use self::request_file::*;
+pub use self::request_file::{RequestFile, RequestFileSummary, RequestLine};
 pub use self::stream::ResponseStream;
 use crate::backend::Limits;
 use crate::gateway::{QueueError, Route};
@@ -117,6 +118,7 @@ impl LlmInferenceRuntime {
 
     /// Tells this checkpoint from others, wherever its files are: a digest of its configs, tokenizer and template, and
     /// of samples of its weights.
+    #[doc(hidden)]
     pub fn model_fingerprint(&self) -> Result<String, RuntimeError> {
         Ok(crate::model::fingerprint(self.artifacts.folder())?)
     }
@@ -137,6 +139,25 @@ impl LlmInferenceRuntime {
     }
 
     /// Starts a request, and returns its answer as a stream. Dropping the stream cancels the request.
+    ///
+    /// ```
+    /// use rankwise::runtime::*;
+    ///
+    /// let model = "HuggingFaceTB/SmolLM2-135M-Instruct";
+    /// # let model = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/models/llama-default");
+    /// // Two tensor ranks, as threads of this process.
+    /// let config = RuntimeConfig { parallel: ParallelExecutionConfig::threads(2), ..RuntimeConfig::default() };
+    /// let runtime = LlmInferenceRuntime::load(model, config)?;
+    /// let request = Request { max_tokens: Some(8), ..Request::new(Prompt::Text("Once upon a time".into())) };
+    /// let mut streamed = String::new();
+    /// for event in runtime.submit(request)? {
+    ///     match event {
+    ///         Event::Token { text, .. } => streamed += &text,
+    ///         Event::Done(response) => assert_eq!(response?.text, streamed),
+    ///     }
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn submit(&self, request: Request) -> Result<ResponseStream<'_>, RequestError> {
         ResponseStream::start(self, request, None)
     }
@@ -211,6 +232,7 @@ impl LlmInferenceRuntime {
     }
 
     /// Tells each adapter, by name, from others.
+    #[doc(hidden)]
     pub fn adapter_fingerprints(&self) -> Result<BTreeMap<String, String>, RuntimeError> {
         Ok(self.coordinator.adapters().fingerprints()?)
     }

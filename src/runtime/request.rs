@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::model::GenerationDefaults;
-use crate::sampling::SamplingParams;
+use crate::sampling::{SamplingError, SamplingParams};
 use crate::text::{Chat, Grammar};
 use crate::{SessionId, Token};
 
@@ -18,27 +18,41 @@ pub enum Prompt {
     Tokens(Vec<Token>),
 }
 
-/// Sampling options as a request gives them; [`SamplingParams`] explains each. The model's `generation_config.json`
-/// fills in those that are `None`, and an unset seed is random.
+/// How a request's tokens are picked. The model's `generation_config.json` fills in the options that are `None`.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[allow(missing_docs)]
 pub struct SamplingOptions {
+    /// Divides the logits. 0 picks the most likely token.
     pub temperature: Option<f32>,
+    /// Keeps this many of the most likely tokens. 0 keeps all.
     pub top_k: Option<u32>,
+    /// Then keeps the fewest tokens whose probability, renormalized, reaches this.
     pub top_p: Option<f32>,
+    /// Then drops tokens less likely than this fraction of the most likely one.
     pub min_p: Option<f32>,
+    /// Fixes the noise, and with it the tokens. It is random if unset.
     pub seed: Option<u64>,
+    /// Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the answer.
     pub repetition_penalty: Option<f32>,
+    /// Subtracted from the logit of each token that is in the answer.
     pub presence_penalty: Option<f32>,
+    /// Subtracted from a token's logit for each time that it is in the answer.
     pub frequency_penalty: Option<f32>,
+    /// Added to the logits of these tokens.
     pub logit_bias: Vec<(Token, f32)>,
+    /// No stop token is picked until the answer has this many tokens.
     pub min_tokens: Option<u32>,
+    /// Reports each token's log-probability, with this many alternatives.
     pub logprobs: Option<u32>,
 }
 
 impl SamplingOptions {
+    /// Checks what can be checked without a model.
+    pub fn check(&self) -> Result<(), SamplingError> {
+        self.clone().resolve(&GenerationDefaults::default()).validate(usize::MAX, &[])
+    }
+
     /// These options, with a model's defaults in the gaps.
-    pub fn resolve(self, model: &GenerationDefaults) -> SamplingParams {
+    pub(crate) fn resolve(self, model: &GenerationDefaults) -> SamplingParams {
         let defaults = model.over(SamplingParams::default());
         SamplingParams {
             temperature: self.temperature.unwrap_or(defaults.temperature),

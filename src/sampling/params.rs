@@ -8,30 +8,20 @@ use crate::Token;
 /// The most alternatives that a position's log-probabilities can list.
 pub const MAX_LOGPROBS: usize = 50;
 
-/// How one sequence picks its tokens.
+/// How one sequence picks its tokens: its [`SamplingOptions`](crate::runtime::SamplingOptions), with no gaps.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
 pub struct SamplingParams {
-    /// Divides the logits. 0 picks the most likely token.
     pub temperature: f32,
-    /// Keeps this many of the most likely tokens. 0 keeps all.
     pub top_k: u32,
-    /// Then keeps the fewest tokens whose probability, renormalized, reaches this.
     pub top_p: f32,
-    /// Then drops tokens less likely than this fraction of the most likely one.
     pub min_p: f32,
-    /// Fixes the noise, and with it the tokens.
     pub seed: u64,
-    /// Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the answer.
     pub repetition_penalty: f32,
-    /// Subtracted from the logit of each token that is in the answer.
     pub presence_penalty: f32,
-    /// Subtracted from a token's logit for each time that it is in the answer.
     pub frequency_penalty: f32,
-    /// Added to the logits of these tokens.
     pub logit_bias: Vec<(Token, f32)>,
-    /// No stop token is picked until the answer has this many tokens.
     pub min_tokens: u32,
-    /// Reports each token's log-probability, with this many alternatives.
     pub logprobs: Option<u32>,
 }
 

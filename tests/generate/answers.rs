@@ -113,3 +113,11 @@ fn the_engine_benchmark_runs_from_a_config_alone() {
     assert_eq!(named, [("ready", "s"), ("first-token-128", "ms"), ("decode-1", "tokens/s"), ("step-3x20", "ms")]);
     assert!(rows.iter().all(|row| row["value"].as_f64().unwrap() > 0.0));
 }
+
+#[test]
+fn the_comm_benchmark_times_the_ranks_that_the_options_place() {
+    let rows = run(rankwise().args("bench comm --json --comm tcp --per-node 3".split(' ')), "").results();
+    assert!(rows.len() == 9 && rows.iter().all(|row| row["ranks"] == 3 && row["transport"] == "tcp"), "{rows:?}");
+    let refused = run(rankwise().args("bench comm --comm tcp --interface absent0".split(' ')), "");
+    assert!(refused.status != 0 && refused.stderr.contains("absent0"), "{}", refused.stderr);
+}

@@ -181,6 +181,11 @@ fn a_file_with_the_name_of_the_record_is_left_alone() {
     std::fs::write(job.path("out.job"), "#!/bin/sh").unwrap();
     assert!(run(&mut job.command("llama-default", "--output out"), "").stderr.contains("in the way"));
     assert_eq!(std::fs::read_to_string(job.path("out.job")).unwrap(), "#!/bin/sh");
+
+    std::fs::remove_file(job.path("out")).unwrap();
+    std::os::unix::fs::symlink("/dev/null", job.path("out")).unwrap();
+    assert_eq!(run(&mut job.command("llama-default", "--output out"), "").status, 0);
+    assert_eq!(std::fs::read_to_string(job.path("out.job")).unwrap(), "#!/bin/sh");
 }
 
 #[test]

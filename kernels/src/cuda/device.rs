@@ -55,6 +55,11 @@ impl Drop for Context {
 }
 
 impl Device {
+    /// Whether NVIDIA's kernel driver offers a GPU here, with or without the libraries to use it.
+    pub fn is_installed() -> bool {
+        std::path::Path::new("/dev/nvidiactl").exists()
+    }
+
     /// How many GPUs this process can see: 0 without a driver or a device.
     pub fn count() -> Result<usize> {
         if !Library::Driver.is_present() {

@@ -76,6 +76,11 @@ impl Selector {
 }
 
 /// The indices of the best `k` scores of one row, best first.
+///
+/// ```
+/// // NaN ranks below everything, and ties go to the lowest index.
+/// assert_eq!(rankwise_kernels::topk::top_k_row(&[0.5, f32::NAN, 2.0, 0.5, -1.0], 3), [2, 0, 3]);
+/// ```
 pub fn top_k_row<T: Score>(row: &[T], k: usize) -> Vec<usize> {
     Selector::default().select(row, k, true).collect()
 }

@@ -42,9 +42,7 @@ impl OwnLog {
         progress: fn() -> Progress,
     ) -> Result<(), Error> {
         let (folder, host) = (LogFolder::create(log_dir, job_id)?, network::host_name());
-        let attempt =
-            ["SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"].map(|it| std::env::var(it).ok()?.parse().ok());
-        let mut log = folder.open(rank, n_ranks, &host, attempt.into_iter().flatten().max().unwrap_or(0))?;
+        let mut log = folder.open(rank, n_ranks, &host, crate::restart_count())?;
         let _ = log.note(&format!("started with pid {}", Pid::this()));
         if local_rank == 0 {
             folder.register();

@@ -32,7 +32,9 @@ use self::graphs::Launches;
 #[doc(hidden)]
 pub use self::group::{Connection, Messages, Route};
 use self::memory::MemoryShare;
-pub use self::nccl::{configure_nccl, has_nccl};
+pub use self::nccl::configure_nccl;
+#[doc(hidden)]
+pub use self::nccl::{NCCL_LIBRARY, has_nccl};
 pub use self::resources::{CudaResources, CudaStream, NcclCommunicator, Ownership};
 #[doc(hidden)]
 pub use self::sampler::{DeviceSampler, SampleRow, SamplerPlan};

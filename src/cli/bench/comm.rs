@@ -2,6 +2,7 @@
 
 mod measure;
 
+use std::mem::ManuallyDrop;
 use std::process::Command;
 
 use anyhow::{Context, ensure};
@@ -12,12 +13,13 @@ use self::measure::{Contender, Native};
 use crate::cli::exit::Status;
 use crate::cli::ranks::{RankOptions, Ranks};
 
-/// The jobs that run when neither -n nor --comm narrows them.
+/// The jobs that run when no hosts are named, unless -n or --comm narrows them.
 const JOBS: [(Transport, &[usize]); 4] =
     [(Transport::Shm, &[2, 4, 8]), (Transport::Tcp, &[2]), (Transport::Thread, &[2]), (Transport::Mpi, &[2])];
 
 /// Time the host collectives, beside MPI's own in a build with the mpi feature
 #[derive(Args)]
+#[command(args_override_self = true)]
 pub struct Comm {
     /// Print a JSON line per row
     #[arg(long)]
@@ -34,7 +36,9 @@ pub struct Comm {
 impl Comm {
     pub fn run(mut self) -> anyhow::Result<Status> {
         let (transport, n_ranks) = (self.ranks.comm, self.ranks.n_ranks());
-        if Starter::detect()?.is_none() && (n_ranks.is_none() || uses_mpirun(transport)) {
+        let options = self.ranks.join_options();
+        if Starter::detect()?.is_none() && !self.ranks.needs_launcher() && (n_ranks.is_none() || uses_mpirun(transport))
+        {
             return self.start_jobs();
         }
         let native = Native::start()?;
@@ -42,15 +46,20 @@ impl Comm {
             // MPI then owns the starter's channel, so the first group has to form through it.
             self.ranks.comm = Transport::Mpi;
         }
-        self.ranks.run(|ranks| {
+        let outcome = self.ranks.run(|ranks| {
             match ranks {
                 Ranks::InProcess(n_ranks) => super::on_threads(n_ranks, self.ranks.timeout(), |comm| {
                     measure::compare(comm, &[("thread", comm as &dyn Contender)], self.json)
                 })?,
-                Ranks::Joined(joined) => measure::in_job(&joined, transport, native.as_ref(), self.json)?,
+                Ranks::Joined(joined) => measure::in_job(&joined, &options, native.as_ref(), self.json)?,
             }
             Ok(Status::SUCCESS)
-        })
+        });
+        if !matches!(outcome, Ok(Status::SUCCESS)) {
+            // Ending MPI waits for all ranks, which may be waiting for this one.
+            let _ = ManuallyDrop::new(native);
+        }
+        outcome
     }
 
     fn start_jobs(&self) -> anyhow::Result<Status> {
@@ -78,7 +87,7 @@ impl Comm {
                 command.envs(OPEN_MPI_OVER_TCP);
             }
         }
-        command.args(["bench", "comm", "-n", &n, "--comm", &transport.to_string()]).args(self.json.then_some("--json"));
+        command.args(std::env::args_os().skip(1)).args(["-n", &n, "--comm", &transport.to_string()]);
         let status = command.status().with_context(|| format!("cannot run {:?}", command.get_program()))?;
         ensure!(status.success(), "the job of {n} ranks over {transport} ended with {status}");
         Ok(())

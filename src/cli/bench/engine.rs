@@ -135,8 +135,7 @@ impl Engine {
                 _ => time(draw(sizes, sampling)),
             };
             let mut times = (0..runs).map(measure).collect::<Result<Vec<_>, _>>()?;
-            times.sort_by(f64::total_cmp);
-            let seconds = times[runs / 2];
+            let seconds = super::median(&mut times);
             match figure {
                 OutputRate => self.print(name, (requests * output) as f64 / seconds, "tokens/s"),
                 PromptRate => self.print(name, (requests * prompt) as f64 / seconds, "tokens/s"),

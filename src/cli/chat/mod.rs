@@ -63,8 +63,8 @@ impl Chat {
         self.answer.check_against(runtime)?;
         // A model that can't chat says so before anything is typed.
         runtime.count_prompt_tokens(&Prompt::Chat(text::Chat::from_prompt(self.system.as_deref(), "Hello")))?;
-        let system = self.system.iter().map(|system| json!({"role": "system", "content": system}));
-        let start = History { messages: system.collect(), ..History::default() };
+        let system = self.system.as_deref().map(options::system_message);
+        let start = History { messages: Vec::from_iter(system), ..History::default() };
         let (mut console, mut history) = (Console::open()?, start.clone());
         if console.is_interactive() {
             tell(HELP);
@@ -142,8 +142,9 @@ fn stream(runtime: &LlmInferenceRuntime, request: Request, console: &mut Console
         match events.recv_timeout(KEY_CHECK) {
             Ok(Event::Token { text, .. }) => printer.push(text)?,
             Ok(Event::Done(outcome)) => break outcome.map(Some),
-            Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => break Err(RequestError::Stopped),
+            // A rank that hangs gives its requests no last event.
+            Err(RecvTimeoutError::Timeout) if !runtime.has_stopped() => {}
+            Err(_) => break Err(RequestError::Stopped),
         }
     };
     let answer = printer.finish()?;

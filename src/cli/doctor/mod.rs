@@ -64,7 +64,11 @@ impl Doctor {
             let findings = match report {
                 Ok(Report { has_nccl, gpus: own, mut findings }) => {
                     if own > 0 && gpus.iter().sum::<usize>() > 1 {
-                        findings.push(node::check_library("libnccl.so.2", has_nccl, "nvidia-nccl-cu13"));
+                        findings.push(node::check_library(
+                            rankwise::backend::cuda::NCCL_LIBRARY,
+                            has_nccl,
+                            "nvidia-nccl-cu13",
+                        ));
                     }
                     findings
                 }

@@ -1,7 +1,6 @@
 //! The checks that one node makes of itself.
 
 use std::io::Write;
-use std::path::Path;
 
 use indicatif::HumanBytes;
 use nix::unistd::{AccessFlags, access};
@@ -64,7 +63,7 @@ pub fn examine() -> Report {
 }
 
 fn why_no_gpu() -> Finding {
-    if !Path::new("/dev/nvidiactl").exists() {
+    if !Device::is_installed() {
         Finding::fine("no NVIDIA GPU, so models run on the CPU (a container gets GPUs with `--gpus all`)")
     } else if !Library::Driver.is_present() {
         Finding::fault(

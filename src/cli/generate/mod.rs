@@ -134,7 +134,7 @@ impl Generate {
     fn answer_prompt(mut self, mut request: Request) -> anyhow::Result<Status> {
         self.model.for_one_request();
         let text = self.prompt.take().unwrap_or_default();
-        let system = self.system.iter().map(|system| json!({"role": "system", "content": system}));
+        let system = self.system.as_deref().map(options::system_message).into_iter();
         let chat = Chat::new(system.chain([options::user_message(self.image.len(), &text)]).collect());
         request.prompt = if self.raw { Prompt::Text(text) } else { Prompt::Chat(chat) };
         let prepare = || {

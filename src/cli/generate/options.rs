@@ -95,8 +95,11 @@ impl AnswerOptions {
 
 /// No option names a token, so they can be checked without the model.
 pub fn check(request: Request) -> Result<Request, Usage> {
-    let checked = request.sampling.clone().resolve(&Default::default()).validate(usize::MAX, &[]);
-    checked.map(|()| request).map_err(|error| Usage(error.to_string()))
+    request.sampling.check().map(|()| request).map_err(|error| Usage(error.to_string()))
+}
+
+pub fn system_message(text: &str) -> Value {
+    json!({"role": "system", "content": text})
 }
 
 /// A user's message, with `images` images before its text.

@@ -15,8 +15,6 @@ use super::input::Survey;
 use crate::cli::exit::Usage;
 
 const FORMAT: u32 = 1;
-/// The variables in which our launcher, torchrun and Slurm count a job's restarts.
-const RESTART_COUNTS: [&str; 3] = ["RANKWISE_ATTEMPT", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"];
 
 /// What the results were made from. It is stored as `OUTPUT.job`.
 #[derive(Serialize, Deserialize)]
@@ -87,12 +85,12 @@ impl Output {
         });
         if file.metadata()?.len() == 0 {
             let beside = record_path(&path);
-            let is_foreign = std::fs::read(&beside)
-                .is_ok_and(|bytes| !bytes.is_empty() && serde_json::from_slice::<Record>(&bytes).is_err());
+            let is_foreign = is_record_path_taken(&path);
             ensure!(!is_foreign, "{} is in the way of this job's record; name another --output", beside.display());
             return Ok(Self { path, file, record, finished: None });
         }
-        let (Some(input), Some(wanted), true) = (input, record, resume || is_restart()) else {
+        let (Some(input), Some(wanted), true) = (input, record, resume || rankwise_launcher::restart_count() > 0)
+        else {
             let cure = if input.is_some() { "add --resume to finish it, or " } else { "" };
             // Unlike a failure, this brings no restart, which would resume.
             bail!(Usage(format!("{name} exists already; {cure}name another --output")));
@@ -128,6 +126,7 @@ impl Output {
                     File::create(&path).and_then(|mut file| writeln!(file, "{text}").and_then(|()| file.sync_all()));
                 written.with_context(|| format!("cannot write {}", path.display()))?;
             }
+            (None, _) if is_record_path_taken(&path) => {}
             // A record of some earlier job must not vouch for these results.
             (None, _) => _ = std::fs::remove_file(record_path(&path)),
         }
@@ -135,10 +134,10 @@ impl Output {
     }
 }
 
-fn is_restart() -> bool {
-    RESTART_COUNTS
-        .iter()
-        .any(|name| std::env::var(name).is_ok_and(|count| count.parse().is_ok_and(|count: u32| count > 0)))
+/// Whether a file that is no record has the name of the output's.
+fn is_record_path_taken(output: &Path) -> bool {
+    std::fs::read(record_path(output))
+        .is_ok_and(|bytes| !bytes.is_empty() && serde_json::from_slice::<Record>(&bytes).is_err())
 }
 
 fn record_path(output: &Path) -> PathBuf {

@@ -34,6 +34,17 @@ impl Default for JoinOptions {
     }
 }
 
+impl JoinOptions {
+    /// An empty id with these options, for a further group, whose ranks may all be known to be `on_one_node`.
+    pub fn group_id(&self, on_one_node: bool) -> Result<HostGroupId> {
+        let mut id = HostGroupId::for_transport(self.transport)?.with_timeout(self.timeout);
+        if let Some(name) = &self.interface {
+            id = id.with_interface(name);
+        }
+        Ok(if on_one_node { id.on_one_node() } else { id })
+    }
+}
+
 /// This process's place in its job.
 #[derive(Clone, Debug)]
 pub struct Joined {
@@ -77,13 +88,7 @@ pub fn join(options: &JoinOptions) -> Result<Option<Joined>> {
 
 /// The id, initialized and with its export on rank 0.
 fn new_id(options: &JoinOptions, starter: &Starter) -> Result<(HostGroupId, Option<String>)> {
-    let mut id = HostGroupId::for_transport(options.transport)?.with_timeout(options.timeout);
-    if let Some(name) = &options.interface {
-        id = id.with_interface(name);
-    }
-    if starter.is_local {
-        id = id.on_one_node();
-    }
+    let mut id = options.group_id(starter.is_local)?;
     let exported = (starter.rank == 0).then(|| id.initialize().and_then(|()| id.export())).transpose()?;
     Ok((id, exported))
 }

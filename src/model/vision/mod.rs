@@ -15,10 +15,9 @@ mod tiling;
 pub use config::VisionConfig;
 pub(super) use config::{PROCESSOR_FILES, has_processor, is_vision_model};
 pub(crate) use encoder::{Encoder, encoder_bytes};
-pub use error::ImageError;
+pub(crate) use error::ImageError;
 pub use picture::MAX_IMAGE_BYTES;
 pub(crate) use processor::Image;
-pub use processor::MAX_IMAGES;
 pub(crate) use prune::prune;
 
 #[cfg(test)]

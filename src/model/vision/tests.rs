@@ -146,7 +146,7 @@ fn limits_and_other_formats_are_refused_from_the_header() {
         let (message, early) = refusal(bytes);
         assert!(early && message.starts_with("image 2 ") && message.contains(words), "{message}");
     }
-    let many = vec![file("pictures/tiny.png"); MAX_IMAGES + 1];
+    let many = vec![file("pictures/tiny.png"); processor::MAX_IMAGES + 1];
     assert_eq!(tiny().inspect(&many).err(), Some(ImageError::TooMany(33)));
     assert!(tiny().inspect(&many[1..]).is_ok());
 }

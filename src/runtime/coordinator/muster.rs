@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::assets::Assets;
 use crate::backend::Groups;
-use crate::comm::{CommError, HostComm, HostGroupId, Transport};
+use crate::comm::{CommError, HostComm, JoinOptions};
 use crate::runtime::plan::{RankPlan, Setup};
 use crate::runtime::{ParallelExecutionConfig, ParallelPlan, RuntimeError};
 
@@ -121,20 +121,10 @@ fn form_world(
     nodes: &[usize],
     ranks: &[usize],
 ) -> Result<Vec<HostComm>, RuntimeError> {
-    let mut id = HostGroupId::for_transport(Transport::Auto)?.with_timeout(parallel.comm_timeout);
-    if let Some(name) = &parallel.interface {
-        id = id.with_interface(name);
-    }
-    if nodes.iter().all(|&node| node == nodes[0]) {
-        id = id.on_one_node();
-    }
-    let mut exported = String::new();
-    if processes.rank() == first {
-        id.initialize()?;
-        exported = id.export()?;
-    }
-    processes.broadcast(&mut exported, first)?;
-    id.import(&exported)?;
+    let (timeout, interface) = (parallel.comm_timeout, parallel.interface.clone());
+    let options = JoinOptions { timeout, interface, ..JoinOptions::default() };
+    let mut id = options.group_id(nodes.iter().all(|&node| node == nodes[0]))?;
+    id.share(processes, first)?;
     // Each call returns only when all ranks have made theirs.
     std::thread::scope(|scope| {
         let id = &id;

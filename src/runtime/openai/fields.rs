@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::runtime::RequestError;
+use crate::runtime::error::{RequestError, invalid};
 
 /// Fields that do not change an answer.
 const IGNORED: [&str; 11] = [
@@ -25,8 +25,7 @@ pub(crate) struct Fields(pub Map<String, Value>);
 
 impl Fields {
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, RequestError> {
-        let value = self.0.remove(name).unwrap_or_default();
-        crate::json::read(&value).map_err(|error| invalid(format!("`{name}`: {error}")))
+        crate::json::take(&mut self.0, name).map_err(invalid)
     }
 
     /// Refuses what is left, unless it asks for what happens anyway.
@@ -51,8 +50,4 @@ impl Fields {
             None => Ok(()),
         }
     }
-}
-
-pub(super) fn invalid(problem: impl Into<String>) -> RequestError {
-    RequestError::Invalid(problem.into())
 }

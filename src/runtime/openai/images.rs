@@ -6,9 +6,9 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use serde_json::{Value, json};
 
-use super::fields::invalid;
 use crate::model::vision::MAX_IMAGE_BYTES;
 use crate::runtime::RequestError;
+use crate::runtime::error::invalid;
 
 /// The files of the `image_url` parts, in order. Each such part becomes `{"type": "image"}`.
 pub(super) fn extract(messages: &mut [Value]) -> Result<Vec<Arc<[u8]>>, RequestError> {

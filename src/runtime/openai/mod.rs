@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 pub(crate) use self::fields::Fields;
-use self::fields::invalid;
+use super::error::invalid;
 use super::{Prompt, Request, RequestError, SamplingOptions};
 use crate::text::Chat;
 use crate::{SessionId, Token};

@@ -3,8 +3,9 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::fields::{Fields, invalid};
+use super::fields::Fields;
 use crate::runtime::RequestError;
+use crate::runtime::error::invalid;
 use crate::text::Grammar;
 
 #[derive(Deserialize)]

@@ -4,7 +4,6 @@ mod setup;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
 use std::fmt;
 
 pub(super) use self::setup::{Placement, RankPlan, Setup};
@@ -42,7 +41,7 @@ impl ParallelPlan {
     /// fits every node, stages take the ranks that are left, and there are replicas only if both of those are given.
     /// A plan that does not add up, or that the `model` cannot be split for, is refused with the nearest that work.
     pub fn resolve(wanted: [usize; 3], nodes: &[usize], model: Option<&ModelConfig>) -> Result<Self, RuntimeError> {
-        let (n_ranks, by_node) = (nodes.len(), ranks_by_node(nodes));
+        let (n_ranks, by_node) = (nodes.len(), crate::comm::Placement::new(nodes).nodes);
         let check = |sizes| model.map_or(Ok(()), |model| shard_of(model, sizes, 0, 0).map(drop));
         let choices = choices(wanted, &by_node);
         if let Some(&sizes) = choices.iter().find(|&&sizes| check(sizes).is_ok()) {
@@ -97,7 +96,7 @@ impl fmt::Display for ParallelPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ([tensor, pipeline, data], n_ranks) = (self.sizes, self.n_ranks());
         write!(f, "{n_ranks} {}", if n_ranks == 1 { "rank" } else { "ranks" })?;
-        if let nodes @ 2.. = ranks_by_node(&self.nodes).len() {
+        if let nodes @ 2.. = crate::comm::Placement::new(&self.nodes).nodes.len() {
             write!(f, " on {nodes} nodes")?;
         }
         write!(f, ": tensor {tensor} × pipeline {pipeline} × data {data}")?;
@@ -116,15 +115,6 @@ fn shard_of(
     shard: usize,
 ) -> Result<Shard, ModelError> {
     Shard::new(model, shard, tensor)?.in_stage(model, stage, stages)
-}
-
-/// The ranks of each node, with the nodes in the order of their first ranks.
-fn ranks_by_node(nodes: &[usize]) -> Vec<Vec<usize>> {
-    let mut by_node = HashMap::<_, Vec<_>>::new();
-    nodes.iter().enumerate().for_each(|(rank, node)| by_node.entry(node).or_default().push(rank));
-    let mut by_node: Vec<_> = by_node.into_values().collect();
-    by_node.sort();
-    by_node
 }
 
 /// Every plan of this many ranks, with the largest tensor groups and then the most stages first.

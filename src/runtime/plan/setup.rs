@@ -1,7 +1,6 @@
 //! Turns a runtime's options into what each rank runs on, and within which limits.
 
 use std::num::NonZeroUsize;
-use std::path::Path;
 use std::sync::Arc;
 
 use rankwise_kernels::cuda::{Device, Library};
@@ -12,8 +11,6 @@ use crate::backend::Limits;
 use crate::model::{ModelConfig, Shard};
 use crate::runtime::{DeviceKind, RuntimeConfig, RuntimeError};
 
-/// Exists where the NVIDIA kernel driver offers a GPU, with or without the user-space libraries.
-const NVIDIA_DEVICE: &str = "/dev/nvidiactl";
 /// Past these, threads and the buffers of one step would cost far more than they give.
 const MOST_THREADS: usize = 1024;
 const MOST_SEQS: usize = 4096;
@@ -109,7 +106,7 @@ fn count_gpus(wanted: Option<DeviceKind>) -> Result<Option<NonZeroUsize>, Runtim
         return Ok(None);
     }
     let gpus = NonZeroUsize::new(Device::count()?);
-    let lacks_driver = Path::new(NVIDIA_DEVICE).exists() && !Library::Driver.is_present();
+    let lacks_driver = Device::is_installed() && !Library::Driver.is_present();
     if gpus.is_some() || wanted.is_some() || lacks_driver {
         Library::require(&[Library::Driver, Library::Nvrtc, Library::CublasLt])
             .map_err(|missing| RuntimeError::Config(format!("{missing}; or use --device cpu")))?;

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+use crate::json::take;
 use crate::runtime::Request;
 
 /// Fields that mean the same as one in an OpenAI body.
@@ -91,8 +91,4 @@ fn raw_text(messages: &[Value]) -> Option<String> {
         content => content.as_str().map(str::to_owned),
     };
     messages.iter().map(text).collect()
-}
-
-fn take<T: DeserializeOwned>(fields: &mut Map<String, Value>, name: &str) -> Result<Option<T>, String> {
-    crate::json::read(&fields.remove(name).unwrap_or_default()).map_err(|error| format!("`{name}`: {error}"))
 }

@@ -10,7 +10,8 @@ use super::settings;
 use crate::backend::{BackendError, Result};
 
 /// The name that NCCL installs under without its development files, which cudarc does not look for.
-const LIBRARY: &str = "libnccl.so.2";
+/// The name that NCCL is loaded by.
+pub const NCCL_LIBRARY: &str = "libnccl.so.2";
 
 /// A pointer to one of NCCL's or CUDA's objects.
 pub(super) type Handle = usize;
@@ -40,7 +41,7 @@ pub(super) struct Api {
 static API: LazyLock<Option<Api>> = LazyLock::new(|| {
     // SAFETY: NCCL's initializers have no preconditions, and the signatures are those of `nccl.h`.
     unsafe {
-        let library = libloading::Library::new(LIBRARY).ok()?;
+        let library = libloading::Library::new(NCCL_LIBRARY).ok()?;
         let query = |name: &str| library.get::<Query>(name).ok().map(|query| *query);
         Some(Api {
             unique_id: *library.get("ncclGetUniqueId").ok()?,
@@ -65,7 +66,7 @@ pub fn has_nccl() -> bool {
 
 impl Api {
     pub fn get() -> Result<&'static Self> {
-        Ok(API.as_ref().ok_or(CudaError::MissingLibraries(vec![LIBRARY]))?)
+        Ok(API.as_ref().ok_or(CudaError::MissingLibraries(vec![NCCL_LIBRARY]))?)
     }
 
     pub fn check(&self, status: c_int) -> Result<()> {

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use rankwise_kernels::cuda::{Buffer, Device, DevicePtr, Stream};
 
 pub(super) use self::api::Communicator;
-pub use self::api::has_nccl;
 use self::api::{Api, Handle, UniqueId};
+pub use self::api::{NCCL_LIBRARY, has_nccl};
 pub use self::settings::configure_nccl;
 use super::DeviceCollectives;
 use super::collectives::StageLink;

@@ -3,7 +3,9 @@
 use std::io::Write;
 use std::time::Instant;
 
-use rankwise::comm::{CommError, HostComm, HostGroupId, Joined, RedOp, Transport};
+use rankwise::comm::{CommError, HostComm, JoinOptions, Joined, RedOp, Transport};
+
+use crate::cli::bench::median;
 
 /// A figure is the median of this many loops, each timed by its slowest rank.
 const LOOPS: usize = 15;
@@ -94,24 +96,15 @@ impl Contender for mpi::topology::SimpleCommunicator {
     }
 }
 
-/// Times `transport` among the ranks of a job, beside MPI's own collectives if MPI has started.
-pub fn in_job(joined: &Joined, transport: Transport, native: Option<&Native>, json: bool) -> anyhow::Result<()> {
-    let world = &joined.comm;
+/// Times the transport of `options` among the ranks of a job, beside MPI's own collectives if MPI has started.
+pub fn in_job(joined: &Joined, options: &JoinOptions, native: Option<&Native>, json: bool) -> anyhow::Result<()> {
+    let (world, transport) = (&joined.comm, options.transport);
     let is_local = joined.local_size == world.n_ranks();
     let name = if transport == Transport::Auto && is_local { Transport::Shm } else { transport }.to_string();
     let Some(native) = native.and_then(Native::contender) else { return compare(world, &[(&name, world)], json) };
 
-    let mut id = HostGroupId::for_transport(transport)?;
-    if is_local {
-        id = id.on_one_node();
-    }
-    let mut exported = String::new();
-    if world.rank() == 0 {
-        id.initialize()?;
-        exported = id.export()?;
-    }
-    world.broadcast(&mut exported, 0)?;
-    id.import(&exported)?;
+    let mut id = options.group_id(is_local)?;
+    id.share(world, 0)?;
     let ours = id.create_communicator(world.n_ranks(), world.rank(), 0)?;
     let over_tcp = std::env::var("OMPI_MCA_btl").is_ok_and(|transports| transports == "tcp,self");
     compare(&ours, &[(&name, &ours), (if over_tcp { "mpi-native-tcp" } else { "mpi-native" }, native)], json)
@@ -180,5 +173,5 @@ fn time_cell(comm: &HostComm, contenders: &[(&str, &dyn Contender)], op: Op, byt
             }
         }
     }
-    Ok(samples.iter_mut().map(|times| *times.select_nth_unstable_by(LOOPS / 2, f64::total_cmp).1).collect())
+    Ok(samples.iter_mut().map(|times| median(times)).collect())
 }
