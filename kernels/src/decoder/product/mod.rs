@@ -289,12 +289,14 @@ impl Products {
 
     /// The shared memory that a block may fill with weights. It leaves room for the next kernel's blocks to start.
     fn ring_bytes(&self, blocks: usize, product: &Parameters) -> usize {
+        let is_long_and_gated = matches!(product.kind, OutputKind::Gated) && product.columns >= 4096;
         let kib = match blocks.div_ceil(self.limits.multiprocessors) {
             1 => 140,
             // On Hopper this leaves no room for a third block, which spreads them evenly.
             2 if self.hopper.is_some() && product.kind.is_sums() && product.order == Order::Alone => 104,
             2 => 72,
-            _ if self.hopper.is_some() && matches!(product.kind, OutputKind::Gated) && product.tokens <= 4 => 104,
+            // Long rows gain from a deep ring, and short ones from more blocks at once.
+            _ if self.hopper.is_some() && is_long_and_gated && product.tokens <= 4 => 104,
             _ => 54,
         };
         (kib * 1024).min(self.limits.shared_bytes)
