@@ -69,6 +69,11 @@ impl RankOptions {
         self.job.n_ranks
     }
 
+    /// Whether hosts or `--per-node` place the ranks.
+    pub fn chooses_nodes(&self) -> bool {
+        self.job.chooses_nodes()
+    }
+
     /// The network interface between the nodes, if the user has named one.
     pub fn interface(&self) -> Option<String> {
         self.job.hosts.interface.clone()
@@ -127,7 +132,7 @@ impl RankOptions {
     }
 
     /// Whether an option asks for what only our launcher provides.
-    pub fn needs_launcher(&self) -> bool {
+    fn needs_launcher(&self) -> bool {
         self.job.chooses_nodes() || !self.job.hosts.variables.is_empty() || self.job.max_restarts > 0
     }
 

@@ -9,8 +9,8 @@ use super::RuntimeError;
 pub struct ContextCacheConfig {
     /// Whether prompts share the KV pages of common prefixes.
     pub enabled: bool,
-    /// The most tokens that each replica keeps for later requests. By default all that fit on a GPU, and as many as
-    /// take 1 GiB of a rank's memory on the CPU.
+    /// The most tokens that each replica keeps for later requests. By default 4,194,304, and on the CPU no more
+    /// than take 1 GiB of a rank's memory.
     pub max_tokens: Option<usize>,
     /// How long a session outlives its last request.
     pub session_timeout: Duration,

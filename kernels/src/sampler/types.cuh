@@ -1,4 +1,4 @@
-// What the sampler's kernels share. The layouts are those of rule.rs and gpu.rs, which also defines the sizes.
+// What the sampler's kernels share. The layouts are those of rule.rs, gpu.rs and gpu/kernels.rs, which sets the sizes.
 //
 // The kernels are compiled twice. With PICKS, each row also has a `Purpose`: it may be a trial, a score or masked.
 

@@ -37,7 +37,7 @@ impl Comm {
     pub fn run(mut self) -> anyhow::Result<Status> {
         let (transport, n_ranks) = (self.ranks.comm, self.ranks.n_ranks());
         let options = self.ranks.join_options();
-        if Starter::detect()?.is_none() && !self.ranks.needs_launcher() && (n_ranks.is_none() || uses_mpirun(transport))
+        if Starter::detect()?.is_none() && !self.ranks.chooses_nodes() && (n_ranks.is_none() || uses_mpirun(transport))
         {
             return self.start_jobs();
         }

@@ -85,7 +85,7 @@ impl Output {
         });
         if file.metadata()?.len() == 0 {
             let beside = record_path(&path);
-            let is_foreign = is_record_path_taken(&path);
+            let is_foreign = beside.metadata().is_ok_and(|it| it.len() > 0 || !it.is_file()) && !is_record(&beside);
             ensure!(!is_foreign, "{} is in the way of this job's record; name another --output", beside.display());
             return Ok(Self { path, file, record, finished: None });
         }
@@ -126,18 +126,16 @@ impl Output {
                     File::create(&path).and_then(|mut file| writeln!(file, "{text}").and_then(|()| file.sync_all()));
                 written.with_context(|| format!("cannot write {}", path.display()))?;
             }
-            (None, _) if is_record_path_taken(&path) => {}
             // A record of some earlier job must not vouch for these results.
-            (None, _) => _ = std::fs::remove_file(record_path(&path)),
+            (None, _) if is_record(&record_path(&path)) => _ = std::fs::remove_file(record_path(&path)),
+            (None, _) => {}
         }
         Ok((file, finished.unwrap_or_default()))
     }
 }
 
-/// Whether a file that is no record has the name of the output's.
-fn is_record_path_taken(output: &Path) -> bool {
-    std::fs::read(record_path(output))
-        .is_ok_and(|bytes| !bytes.is_empty() && serde_json::from_slice::<Record>(&bytes).is_err())
+fn is_record(path: &Path) -> bool {
+    path.is_file() && std::fs::read(path).is_ok_and(|bytes| serde_json::from_slice::<Record>(&bytes).is_ok())
 }
 
 fn record_path(output: &Path) -> PathBuf {

@@ -46,7 +46,7 @@ pub struct FeatureOptions {
     #[arg(long, alias = "no-enable-prefix-caching")]
     pub no_context_cache: bool,
 
-    /// The most tokens that each replica keeps for later requests [default: all that fit on a GPU, 1 GiB on the CPU]
+    /// The most tokens that each replica keeps for later requests [default: 4194304, and at most 1 GiB on the CPU]
     #[arg(long, value_name = "N", conflicts_with = "no_context_cache")]
     context_cache_tokens: Option<usize>,
 

@@ -52,7 +52,7 @@ pub(super) struct Scatter {
     pub count: u32,
 }
 
-/// The source of the sampler's kernels: the plain ones, or those for `picks` with a [`Purpose`].
+/// The source of the sampler's kernels: the plain ones, or those for `picks` with a [`Purpose`](super::Purpose).
 pub fn kernel_source(picks: bool) -> Source {
     const FILES: &[&str] = &[
         include_str!("../math.cuh"),

@@ -10,7 +10,6 @@ use super::settings;
 use crate::backend::{BackendError, Result};
 
 /// The name that NCCL installs under without its development files, which cudarc does not look for.
-/// The name that NCCL is loaded by.
 pub const NCCL_LIBRARY: &str = "libnccl.so.2";
 
 /// A pointer to one of NCCL's or CUDA's objects.
