@@ -65,7 +65,24 @@ impl ChatTemplate {
         let for_tools = self.environment.get_template(TOOL_USE).ok().filter(|_| !variables["tools"].is_null());
         let template =
             for_tools.or_else(|| self.environment.get_template(DEFAULT).ok()).ok_or(TextError::NoTemplate)?;
+        check_roles(chat, template.source())?;
         template.render(Serde(variables)).map_err(|error| TextError::Render(error.to_string()))
+    }
+}
+
+/// Refuses a role that neither OpenAI nor the template names, as many templates would drop its message in silence.
+fn check_roles(chat: &Chat, source: &str) -> Result<(), TextError> {
+    const COMMON: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+    let is_named = |role: &str| ['"', '\''].iter().any(|quote| source.contains(&format!("{quote}{role}{quote}")));
+    let is_word = |role: &str| role.starts_with(char::is_alphabetic);
+    let mut roles = chat.messages.iter().map(|message| message["role"].as_str().unwrap_or_default()).enumerate();
+    match roles.find(|(_, role)| !(COMMON.contains(role) || (is_word(role) && is_named(role)))) {
+        Some((index, role)) => Err(TextError::InvalidChat(format!(
+            "messages[{index}] has the role {:?}, which this model does not know; use one of {}",
+            role.chars().take(40).collect::<String>(),
+            COMMON.join(", ")
+        ))),
+        None => Ok(()),
     }
 }
 

@@ -242,11 +242,21 @@ fn openai_messages_are_reshaped_or_refused() {
         (json!({"role": "user", "content": [{"type": "text"}]}), "`text`"),
         (json!({"role": "user", "content": 1}), "`content`"),
         (json!({"content": "a"}), "`role`"),
+        (json!({"role": "USER", "content": "a"}), "the role \"USER\""),
+        (json!({"role": "human", "content": "a"}), "the role \"human\""),
+        (json!({"role": "", "content": "a"}), "the role \"\""),
         (json!("a"), "messages[0]"),
     ] {
         assert!(render(message).unwrap_err().contains(complaint));
     }
     assert!(matches!(tokenizer.render_chat(&Chat::new(Vec::new())), Err(TextError::InvalidChat(_))));
+}
+
+#[test]
+fn a_role_that_the_template_names_is_taken() {
+    let source = "{% if messages[0].role == 'critic' %}{{ messages[0].content }}{% endif %}";
+    let tokenizer = load_with(&[("chat_template.jinja", source)]).unwrap();
+    assert_eq!(tokenizer.render_chat(&Chat::new(vec![json!({"role": "critic", "content": "a"})])).unwrap(), "a");
 }
 
 #[test]
