@@ -10,6 +10,9 @@ use tempfile::TempDir;
 use crate::harness::{parse_lines, rankwise};
 use crate::support::{self, copy_of, patch};
 
+/// What `launch` runs a program under. NCCL takes ranks on one GPU only if it thinks that they are on different hosts.
+pub const AS_HOSTS: [&str; 5] = ["--", "sh", "-c", "NCCL_HOSTID=$RANK NCCL_SOCKET_IFNAME=lo exec \"$@\"", "sh"];
+
 pub fn gpus() -> usize {
     Device::count().unwrap()
 }
@@ -51,10 +54,8 @@ impl Job {
         let [input, output, logs] = ["input", "output", "logs"].map(|name| folder.path().join(name));
         std::fs::write(&input, requests.iter().map(|request| format!("{request}\n")).collect::<String>()).unwrap();
         if matches!(ranks, Ranks::Hosts(_)) && gpus() < n_ranks {
-            // NCCL takes ranks on one GPU only if it thinks that they are on different hosts.
             command.args(["launch", "-n", &n_ranks.to_string(), "--log-dir"]).arg(&logs);
-            command.args(["--", "sh", "-c", "NCCL_HOSTID=$RANK NCCL_SOCKET_IFNAME=lo exec \"$@\"", "sh"]);
-            command.arg(support::binary());
+            command.args(AS_HOSTS).arg(support::binary());
         }
         let (Ranks::Processes(route) | Ranks::Hosts(route) | Ranks::Threads(route)) = ranks;
         let comm = if matches!(ranks, Ranks::Threads(_)) { "thread" } else { "auto" };

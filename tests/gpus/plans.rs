@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use crate::harness::run;
+use crate::harness::{rankwise, run};
 use crate::job::{Job, Ranks, gpus};
 
 const PLANS: [[usize; 3]; 8] = [[2, 1, 1], [1, 2, 1], [1, 1, 2], [4, 1, 1], [1, 4, 1], [1, 1, 4], [2, 2, 1], [2, 1, 2]];
@@ -86,6 +86,18 @@ fn processes_by_the_default_route_agree_with_one_rank() {
 #[ignore = "needs a GPU"]
 fn processes_through_the_host_agree_with_one_rank() {
     assert_agree(Ranks::Processes("host"), "the host");
+}
+
+/// The stand-in for ssh runs each host's command here.
+#[test]
+#[ignore = "needs a GPU"]
+fn the_doctor_times_nccl_between_nodes() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("shell"), "NCCL_HOSTID=$1 exec sh -c \"$2\"").unwrap();
+    let options = ["doctor", "--ssh", "sh shell", "--host", "one.invalid,two.invalid", "--interface", "lo"];
+    let ran = run(rankwise().args(options).current_dir(&folder), "");
+    println!("{}", ran.stdout);
+    assert!(ran.status == 0 && ran.stdout.contains("an all-reduce through NCCL via"), "{}", ran.stderr);
 }
 
 /// Four ranks pass up to 248 of these rows at once. More go to NCCL, or in pieces where that is not to be had.
